@@ -1,0 +1,1 @@
+"""The few operations that the decoder calls, once for each kind of device."""

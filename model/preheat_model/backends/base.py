@@ -1,0 +1,141 @@
+"""What a back end provides."""
+
+import contextlib
+import math
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from preheat_model import host
+from preheat_model.batch import PAGE_SIZE, Batch
+from preheat_model.config import ModelConfig
+from preheat_model.rope import rotation_table
+
+
+class Matrix(NamedTuple):
+    """A projection's weights, in the layout of the back end that loaded them."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+class HeadNorms(NamedTuple):
+    query: Tensor
+    key: Tensor
+
+
+class Backend(ABC):
+    """Holds the KV pool and computes. The operations act on the batch that `run` was last given.
+
+    An operation may overwrite the tensor that the same operation returned a layer earlier.
+    """
+
+    name: str
+    numerics_version = 1
+    """Raise it with any change that moves a bit of KV."""
+
+    max_step_tokens = 512
+    max_logit_rows = 64
+    is_asynchronous = False
+    """Whether `run` returns before the device has finished."""
+
+    kv: Tensor  # [layers, 2 (keys, values), kv heads, pages, PAGE_SIZE, head_dim]
+    rotations: Tensor  # [positions, head_dim]
+
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
+        self.config, self.device, self.dtype, self.kv_dtype = config, device, dtype, kv_dtype
+
+    # Memory
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else host.free_memory()
+
+    def default_pool_bytes(self) -> int:
+        """Main memory is shared with other programs. A GPU is ours, less what a step needs."""
+        if self.device.type != "cuda":
+            return self.free_bytes() // 4
+        torch.cuda.empty_cache()
+        config = self.config
+        activations = self.max_step_tokens * (8 * config.hidden_size + 6 * config.intermediate_size)
+        sampling = self.max_logit_rows * config.vocab_size * 48
+        return int(0.9 * self.free_bytes()) - activations * self.dtype.itemsize - sampling
+
+    def allocate(self, num_pages: int, max_context: int) -> None:
+        """Make the KV pool. Call it after the weights are loaded and before the first `run`."""
+        config = self.config
+        shape = (config.num_layers, 2, config.num_kv_heads, num_pages, PAGE_SIZE, config.head_dim)
+        if self.device.type == "cpu":
+            self.kv = lazy_zeros(shape, self.kv_dtype)
+        else:
+            self.kv = torch.zeros(shape, dtype=self.kv_dtype, device=self.device)
+        self.rotations = rotation_table(config.rope, config.head_dim, max_context).to(self.device)
+
+    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        for source, target in copies:
+            self.kv[:, :, :, target] = self.kv[:, :, :, source]
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Put `array` on the device without waiting for the work that is queued there."""
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    # Weights
+
+    def load_vector(self, vector: Tensor) -> Tensor:
+        return vector.to(self.device, self.dtype, copy=True)
+
+    def load_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """`weight` is [outputs, inputs]."""
+        return Matrix(self.load_vector(weight), None if bias is None else self.load_vector(bias))
+
+    def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """The gate's rows come first, then those of the up projection."""
+        return self.load_matrix(weight, bias)
+
+    # A step
+
+    @abstractmethod
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
+        """The result of `compute` on this batch, in float32. It may be recorded once and replayed."""
+
+    @abstractmethod
+    def embed(self, table: Matrix) -> Tensor: ...
+
+    @abstractmethod
+    def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
+        """matrix(rms_norm(hidden))"""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
+        """Norm and rotate the queries and keys, write keys and values to their slots, and return the queries."""
+
+    @abstractmethod
+    def attend(self, queries: Tensor, layer: int) -> Tensor:
+        """Causal attention over each chunk's pages. Slots past a chunk's end may hold anything, NaN included."""
+
+    @abstractmethod
+    def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
+        """residual + matrix(inputs), possibly in place."""
+
+    @abstractmethod
+    def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
+        """silu(gate(x)) * up(x), where x is rms_norm(hidden)."""
+
+    @abstractmethod
+    def keep_logit_rows(self, rows: Tensor) -> Tensor: ...
+
+
+def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
+    """A page-aligned tensor that takes main memory only as it is written."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(*shape)

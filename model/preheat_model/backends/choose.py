@@ -1,0 +1,48 @@
+"""Picks the back end for a device."""
+
+import logging
+
+import torch
+
+from preheat_model import host
+from preheat_model.backends.base import Backend
+from preheat_model.backends.reference import TorchBackend
+from preheat_model.config import ModelConfig
+from preheat_model.errors import LoadError, first_line
+
+logger = logging.getLogger(__name__)
+
+
+def choose_backend(
+    config: ModelConfig, device_name: str = "auto", *, threads: int | None = None, plain_torch: bool = False
+) -> Backend:
+    device = _find_device(device_name)
+    threads = threads or host.usable_cores()
+    torch.set_num_threads(threads)
+    # The tuned back ends are imported only when chosen: each brings a compiler with it.
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            logger.warning("This GPU predates Ampere and has no bfloat16, so it runs plain torch in float32.")
+            return TorchBackend(config, device, torch.float32)
+        if not plain_torch:
+            from preheat_model.backends.cuda.backend import CudaBackend
+
+            return CudaBackend(config, device, torch.bfloat16)
+    if device.type == "cpu" and not plain_torch:
+        from preheat_model.backends.cpu.backend import CpuBackend
+
+        obstacle = CpuBackend.obstacle(config)
+        if obstacle is None:
+            return CpuBackend(config, threads)
+        logger.warning("Running on plain torch, which is slower: %s.", obstacle)
+    return TorchBackend(config, device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+
+
+def _find_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise LoadError(f"Cannot use the device {name}: {first_line(error).partition('. ')[0]}.") from None

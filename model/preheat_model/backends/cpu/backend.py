@@ -1,0 +1,177 @@
+"""Records the decoder's operations once, as instructions, and replays them for every batch."""
+
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
+from preheat_model.backends.cpu import attention, dense, packing
+from preheat_model.backends.cpu.interpreter import interpret
+from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, STEP, Op
+from preheat_model.backends.cpu.tiles import CPU_FEATURES
+from preheat_model.backends.cpu.vectors import LANES
+from preheat_model.batch import Batch
+from preheat_model.config import ModelConfig
+
+# With fewer attention jobs than this for each thread, the threads share out each job's blocks.
+_JOBS_PER_THREAD = 4
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, config: ModelConfig, num_threads: int) -> None:
+        super().__init__(config, torch.device("cpu"), torch.bfloat16, kv_dtype=torch.float16)
+        self._num_threads = num_threads
+        self._helpers = ThreadPoolExecutor(num_threads, "kernel")
+        self._packer = packing.Packer()
+        self._buffers: dict[tuple[str, int, bool], Tensor] = {}
+        self._recording: list[tuple[int, ...]] = []
+        self._on_logit_rows = False
+        self._program: NDArray[Any] | None = None
+
+    @staticmethod
+    def obstacle(config: ModelConfig) -> str | None:
+        """Why these kernels cannot run this model here, if they cannot."""
+        if platform.machine() not in ("aarch64", "arm64") and not {"+avx2", "+fma", "+f16c"} <= CPU_FEATURES:
+            return "the CPU kernels need AVX2 or 64-bit Arm"
+        if config.head_dim % LANES or config.group_size > attention.TILE_ROWS:
+            return f"the CPU kernels do not cover heads of {config.head_dim} in groups of {config.group_size}"
+        return None
+
+    def load_vector(self, vector: Tensor) -> Tensor:
+        return packing.pad_vector(vector)
+
+    def load_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return Matrix(self._packer.pack(weight), None if bias is None else self.load_vector(bias))
+
+    def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self.load_matrix(packing.interleave(weight), None if bias is None else packing.interleave(bias))
+
+    def allocate(self, num_pages: int, max_context: int) -> None:
+        super().allocate(num_pages, max_context)
+        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores
+        config, threads = self.config, self._num_threads
+        num_partials = _JOBS_PER_THREAD * threads * -(-max_context // attention.BLOCK) * attention.TILE_ROWS
+        self._partials = lazy_zeros([num_partials, attention.result_size(config.head_dim)], torch.float32)
+        scratch_size = max(dense.SCRATCH_SIZE, attention.scratch_size(config.head_dim))
+        self._scratch = lazy_zeros([threads, scratch_size], torch.float32)
+        self._model = _record(
+            MODEL,
+            num_kv_heads=config.num_kv_heads,
+            group_size=config.group_size,
+            head_dim=config.head_dim,
+            hidden_size=config.hidden_size,
+            num_pages=num_pages,
+            rotations=self.rotations.data_ptr(),
+            partials=self._partials.data_ptr(),
+            scratch=self._scratch.data_ptr(),
+            scratch_size=scratch_size,
+            num_threads=threads,
+            norm_eps=config.norm_eps,
+        )
+
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
+        if self._program is None:
+            self._logits = compute()[:, : self.config.vocab_size]
+            self._program = np.array(self._recording, INSTRUCTION)
+        ids = token_ids.contiguous().numpy()
+        self._check_bounds(batch, ids)
+        tiles = batch.query_tiles(attention.TILE_ROWS // self.config.group_size)
+        few_jobs = len(tiles) * self.config.num_kv_heads < _JOBS_PER_THREAD * self._num_threads
+        step = _record(
+            STEP,
+            num_tokens=len(ids),
+            num_logit_rows=len(batch.logit_rows),
+            num_tiles=len(tiles),
+            num_splits=batch.positions.max() // attention.BLOCK + 1 if few_jobs else 0,
+            token_ids=ids.ctypes.data,
+            positions=batch.positions.ctypes.data,
+            slots=batch.slots.ctypes.data,
+            logit_rows=batch.logit_rows.ctypes.data,
+            tiles=tiles.ctypes.data,
+            page_table=batch.page_table.ctypes.data,
+            table_width=batch.page_table.shape[1],
+        )
+        # New counters for each step: a helper that comes late finds every task taken, and touches nothing.
+        counters = np.zeros((self._num_threads + 1, len(self._program)), np.int64)
+        for thread in range(1, self._num_threads):
+            self._helpers.submit(interpret, self._program, self._model, step, counters, thread)
+        interpret(self._program, self._model, step, counters, 0)
+        return self._logits[: len(batch.logit_rows)]
+
+    def _check_bounds(self, batch: Batch, token_ids: NDArray[np.int64]) -> None:
+        """The kernels follow raw addresses, so this is the last place to stop a stray index."""
+        if (
+            not len(batch.positions) == len(token_ids) <= self.max_step_tokens
+            or len(batch.logit_rows) > self.max_logit_rows
+            or token_ids.view(np.uint64).max() >= self.config.vocab_size
+            or batch.positions.max() >= len(self.rotations)
+            or batch.page_table.max() >= self.kv.shape[3]
+        ):
+            raise IndexError("the batch exceeds the back end's limits")
+
+    # These only record. They return the buffers that the replay will fill.
+
+    def embed(self, table: Matrix) -> Tensor:
+        hidden = self._buffer("hidden", table.weight.shape[1])
+        return self._emit(Op.EMBED, hidden, hidden, table.weight)
+
+    def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
+        target = self._buffer("projected", len(matrix.weight) * LANES)
+        return self._emit(Op.PROJECT, self._norm(hidden, norm), target, *matrix)
+
+    def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
+        queries = self._buffer("queries", self.config.num_heads * self.config.head_dim)
+        return self._emit(Op.ROTATE, qkv, queries, *norms or (), kv=self.kv[layer])
+
+    def attend(self, queries: Tensor, layer: int) -> Tensor:
+        attended = self._buffer("attended", packing.padded(queries.shape[1]))
+        self._emit(Op.ATTEND, queries, attended, kv=self.kv[layer])
+        return self._emit(Op.MERGE, queries, attended)
+
+    def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
+        return self._emit(Op.PROJECT_ADD, inputs, residual, *matrix)
+
+    def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
+        target = self._buffer("gated", len(gate_up.weight) * LANES // 2)
+        return self._emit(Op.PROJECT_GATED, self._norm(hidden, norm), target, *gate_up)
+
+    def keep_logit_rows(self, rows: Tensor) -> Tensor:
+        self._on_logit_rows = True
+        return self._emit(Op.SELECT, rows, self._buffer(f"kept {rows.data_ptr()}", rows.shape[1]))
+
+    def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return self._emit(Op.NORM, hidden, self._buffer("normed", hidden.shape[1]), weight)
+
+    def _buffer(self, role: str, width: int) -> Tensor:
+        """Layers share their buffers, which keeps them in the processor's cache."""
+        key = (role, width, self._on_logit_rows)
+        if key not in self._buffers:
+            num_rows = self.max_logit_rows if self._on_logit_rows else self.max_step_tokens
+            self._buffers[key] = lazy_zeros([num_rows, width], torch.float32, huge_pages=True)
+        return self._buffers[key]
+
+    def _emit(
+        self,
+        op: Op,
+        source: Tensor,
+        target: Tensor,
+        weights: Tensor | None = None,
+        extra: Tensor | None = None,
+        kv: Tensor | None = None,
+    ) -> Tensor:
+        operands = (source.data_ptr(), source.shape[1], target.data_ptr(), target.shape[1])
+        optional = (0 if tensor is None else tensor.data_ptr() for tensor in (weights, extra, kv))
+        self._recording.append((op, self._on_logit_rows, *operands, *optional))
+        return target
+
+
+def _record(dtype: np.dtype[Any], **fields: float) -> NDArray[Any]:
+    return np.array([tuple(fields[name] for name in dtype.names or ())], dtype)

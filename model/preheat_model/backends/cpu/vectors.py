@@ -1,0 +1,228 @@
+"""Vectors of 16 floats, pointers and atomics for Numba, as portable LLVM IR.
+
+LLVM splits a vector into one AVX-512, two AVX2 or four NEON registers. Nothing here is fast-math,
+so the compiler never reorders a sum.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+LANES = 16
+LOG2_E = math.log2(math.e)
+
+# These exist only inside compiled code. Adding an integer to a pointer moves it by elements.
+Vector: TypeAlias = Any
+Pointer: TypeAlias = Any
+Value: TypeAlias = Any  # of LLVM, while code is generated
+
+F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+FLOATS, HALVES, WORDS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I32))
+
+kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
+
+class VectorType(types.Type):
+    pass
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: VectorType) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+vector = VectorType("Vector")
+float_pointer, half_pointer, int_pointer = map(types.CPointer, (types.float32, types.uint16, types.int64))
+
+
+def primitive(signature: Any) -> Callable[[Callable[..., Value]], Any]:
+    """Make `emit(builder, *values)` callable from compiled code."""
+
+    def define(emit: Callable[..., Value]) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Value:
+            result = emit(builder, *values)
+            return context.get_dummy_value() if signature.return_type == types.void else result
+
+        def stub(*arguments: Any) -> Any:
+            raise TypeError(f"{emit.__name__} exists only in compiled code")
+
+        class Template(AbstractTemplate):
+            key = stub
+
+            def generic(self, arguments: Any, keywords: Any) -> Any:
+                return signature
+
+        infer_global(stub, types.Function(Template))
+        lower_builtin(stub, *signature.args)(generate)
+        return stub
+
+    return define
+
+
+def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *values: Value) -> Value:
+    signature = ir.FunctionType(returns, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+# Pointers
+
+
+def _pointer_to(element: Any, llvm_element: ir.Type) -> Any:
+    return primitive(types.CPointer(element)(types.int64))(lambda b, at: b.inttoptr(at, llvm_element.as_pointer()))
+
+
+floats, halves = _pointer_to(types.float32, F32), _pointer_to(types.uint16, I16)
+int32s, int64s = _pointer_to(types.int32, I32), _pointer_to(types.int64, I64)
+
+
+@type_callable(operator.add)
+def _type_pointer_step(context: Any) -> Any:
+    return lambda at, step: at if isinstance(at, types.CPointer) and isinstance(step, types.Integer) else None
+
+
+@lower_builtin(operator.add, types.CPointer, types.Integer)
+def _step_pointer(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Value:
+    return builder.gep(values[0], [context.cast(builder, values[1], signature.args[1], types.int64)])
+
+
+# Loads and stores
+
+
+def emit_splat(builder: ir.IRBuilder, value: Value) -> Value:
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
+    return builder.shuffle_vector(first, first, WORDS([0] * LANES))
+
+
+def emit_store(builder: ir.IRBuilder, at: Value, values: Value) -> None:
+    builder.store(values, builder.bitcast(at, FLOATS.as_pointer()), align=4)
+
+
+def emit_load_float16(builder: ir.IRBuilder, at: Value) -> Value:
+    return builder.fpext(builder.load(builder.bitcast(at, HALVES.as_pointer()), align=2), FLOATS)
+
+
+def emit_load_bfloat16(builder: ir.IRBuilder, at: Value) -> Value:
+    """Each 32-bit word holds lanes i and i + 8, so one shift and one mask widen all sixteen."""
+    pairs = ir.VectorType(I32, LANES // 2)
+    packed = builder.load(builder.bitcast(at, pairs.as_pointer()), align=2)
+    low, high = builder.shl(packed, pairs([16] * pairs.count)), builder.and_(packed, pairs([-65536] * pairs.count))
+    return builder.bitcast(builder.shuffle_vector(low, high, WORDS(list(range(LANES)))), FLOATS)
+
+
+def emit_prefetch(builder: ir.IRBuilder, at: Value) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(at, I8.as_pointer()), I32(0), I32(3), I32(1))
+
+
+def emit_fma(builder: ir.IRBuilder, left: Value, right: Value, addend: Value) -> Value:
+    return call(builder, "llvm.fma.v16f32", FLOATS, left, right, addend)
+
+
+splat = primitive(vector(types.float32))(emit_splat)
+store = primitive(types.void(float_pointer, vector))(emit_store)
+prefetch = primitive(types.void(half_pointer))(emit_prefetch)
+fma = primitive(vector(vector, vector, vector))(emit_fma)
+
+
+@primitive(vector(float_pointer))
+def load(builder: ir.IRBuilder, at: Value) -> Value:
+    return builder.load(builder.bitcast(at, FLOATS.as_pointer()), align=4)
+
+
+@primitive(types.uint16(types.float32))
+def to_float16(builder: ir.IRBuilder, value: Value) -> Value:
+    return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+
+
+@primitive(types.float32(types.uint16))
+def from_bfloat16(builder: ir.IRBuilder, bits: Value) -> Value:
+    return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), F32)
+
+
+# Arithmetic
+
+
+def _define_operator(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
+    type_callable(symbol)(lambda context: lambda left, right: vector if left == right == vector else None)
+    lower_builtin(symbol, vector, vector)(lambda context, builder, _, values: getattr(builder, instruction)(*values))
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+def _emit_maximum(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
+    """`right` where either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _across_lanes(combine: Callable[[ir.IRBuilder, Value, Value], Value]) -> Any:
+    def emit(builder: ir.IRBuilder, values: Value) -> Value:
+        while (half := values.type.count // 2) >= 1:
+            masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
+            values = combine(builder, *(builder.shuffle_vector(values, values, mask) for mask in masks))
+        return builder.extract_element(values, I32(0))
+
+    return primitive(types.float32(vector))(emit)
+
+
+maximum = primitive(vector(vector, vector))(_emit_maximum)
+lane_max, lane_sum = _across_lanes(_emit_maximum), _across_lanes(ir.IRBuilder.fadd)
+
+
+@primitive(vector(vector, types.int32, types.float32))
+def keep_first(builder: ir.IRBuilder, values: Value, count: Value, filler: Value) -> Value:
+    kept = builder.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(builder, count))
+    return builder.select(kept, values, emit_splat(builder, filler))
+
+
+# 2**f for f within a half of zero, highest power first. The relative error is under 3e-7.
+_EXP2_TERMS = (0.00133908634, 0.00967603192, 0.0555035711, 0.240221075, 0.693147188, 1.0)
+
+
+@primitive(vector(vector))
+def exp2(builder: ir.IRBuilder, powers: Value) -> Value:
+    """Zero for powers below -126, and NaN for NaN. Powers must not exceed 127."""
+
+    def constant(value: float) -> Value:
+        return FLOATS([float(value)] * LANES)
+
+    powers = _emit_maximum(builder, constant(-127), powers)
+    # Adding 1.5 * 2**23 rounds to an integer, which lands in the low bits together with the exponent's bias.
+    rounder = constant(1.5 * 2**23 + 127)
+    rounded = builder.fadd(powers, rounder)
+    fraction = builder.fsub(powers, builder.fsub(rounded, rounder))
+    result = constant(_EXP2_TERMS[0])
+    for term in _EXP2_TERMS[1:]:
+        result = emit_fma(builder, result, fraction, constant(term))
+    scale = builder.shl(builder.bitcast(rounded, WORDS), WORDS([23] * LANES))
+    return builder.fmul(result, builder.bitcast(scale, FLOATS))
+
+
+# Threads
+
+
+@primitive(types.int64(int_pointer, types.int64))
+def atomic_add(builder: ir.IRBuilder, counter: Value, amount: Value) -> Value:
+    """Returns the value from before."""
+    return builder.atomic_rmw("add", counter, amount, "acq_rel")
+
+
+@primitive(types.int64(int_pointer))
+def atomic_load(builder: ir.IRBuilder, counter: Value) -> Value:
+    return builder.load_atomic(counter, "acquire", 8)
+
+
+@primitive(types.void())
+def yield_core(builder: ir.IRBuilder) -> None:
+    call(builder, "sched_yield", I32)

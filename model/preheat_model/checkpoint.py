@@ -1,0 +1,74 @@
+"""A model's files, in a folder or fetched from the Hugging Face hub."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from preheat_model.config import ModelConfig
+from preheat_model.errors import LoadError, first_line
+
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @classmethod
+    def fetch(cls, model: str, *, revision: str | None = None, with_weights: bool = True) -> "Checkpoint":
+        """Open the folder `model`, or else download the hub repository of that name."""
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            return cls(folder.resolve())
+        if folder.is_absolute() or folder.exists() or model.startswith("."):
+            raise LoadError(f"Cannot load {model}: there is no such folder.")
+        checkpoint = cls(_download(model, revision, _SMALL_FILES))
+        ModelConfig.parse(checkpoint.read_json("config.json"))  # refuse before gigabytes are fetched
+        return cls(_download(model, revision, _WEIGHT_FILES)) if with_weights else checkpoint
+
+    def read_text(self, name: str) -> str:
+        try:
+            return (self.folder / name).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise LoadError(f"Cannot read the model's {name}: {first_line(error)}") from None
+
+    def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        if not required and not self.has(name):
+            return {}
+        try:
+            return dict(json.loads(self.read_text(name)))
+        except (ValueError, TypeError) as error:
+            raise LoadError(f"{self.folder / name} is not a JSON object: {error}") from None
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def weight_files(self) -> list[Path]:
+        if self.has("model.safetensors"):
+            return [self.folder / "model.safetensors"]
+        if not self.has("model.safetensors.index.json"):
+            raise LoadError(f"{self.folder} has no model.safetensors and no model.safetensors.index.json.")
+        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+        return [self.folder / shard for shard in sorted(set(shards))]
+
+    def generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json", required=False)
+
+    def stop_token_ids(self) -> frozenset[int]:
+        stated = [source.get("eos_token_id") for source in (self.generation_config(), self.read_json("config.json"))]
+        lists = [ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None]
+        return frozenset(token_id for ids in lists for token_id in ids)
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does without it
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises HTTP, OS and validation errors with no common root
+        raise LoadError(
+            f"Cannot fetch {model} from Hugging Face ({first_line(error).rstrip('.')}). "
+            "Check the name, the network, and HF_TOKEN if the model is gated."
+        ) from None

@@ -1,0 +1,23 @@
+"""The root of Preheat's exceptions. Each message is one line that is fit to show to a user."""
+
+
+class PreheatError(Exception):
+    pass
+
+
+class LoadError(PreheatError):
+    """A model cannot be fetched, read or held in memory."""
+
+
+class TemplateError(PreheatError):
+    """The chat template refused a conversation."""
+
+
+class PromptTooLongError(PreheatError):
+    def __init__(self, num_tokens: int, *, exact: bool = True) -> None:
+        super().__init__(f"{num_tokens} tokens" if exact else f"at least {num_tokens} tokens")
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, cut to fit in one of our messages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
