@@ -12,9 +12,10 @@ import math
 import numpy as np
 from numba import float32
 
+from preheat_model.backends.cpu.compiling import inline, kernel
 from preheat_model.backends.cpu.dense import rms_norm
 from preheat_model.backends.cpu.program import Instruction, Model, Step
-from preheat_model.backends.cpu.tiles import MAX_ROWS, panels_at_once, times_keys, times_values
+from preheat_model.backends.cpu.tiles import MAX_ROWS, panels_at_once, times_float16, times_paged
 from preheat_model.backends.cpu.vectors import (
     LANES,
     LOG2_E,
@@ -23,11 +24,9 @@ from preheat_model.backends.cpu.vectors import (
     floats,
     fma,
     halves,
-    inline,
     int32s,
     int64s,
     keep_first,
-    kernel,
     lane_max,
     lane_sum,
     load,
@@ -160,14 +159,14 @@ def _attend_block(
             count = min(width, num_pages - index)
             start, gap = pages[index] * page_size, (pages[index + count - 1] - pages[index]) * page_size
             tile, target = queries + row * dim, scores + index * PAGE_SIZE
-            times_keys(rows, count, dim, tile, dim, keys + start, gap, target, BLOCK, values + start, LANES)
+            times_float16(rows, count, dim, tile, dim, keys + start, gap, target, BLOCK, values + start, LANES)
         for member in range(rows):
             visible = min(position + (row + member) // group + 1, BLOCK)
             _weigh(scores + member * BLOCK, visible, length, results + ((row + member) * stride + dim))
         ahead = keys + (pages[num_pages - 1] + 1) * page_size  # pages mostly follow one another
         for k in range(0, dim, width * LANES):
             count, panel, target = min(width, (dim - k) // LANES), values + k * PAGE_SIZE, results + (row * stride + k)
-            times_values(
+            times_paged(
                 rows, count, length, scores, BLOCK, panel, PAGE_SIZE * LANES, target, stride,
                 ahead + k * BLOCK, width * LANES, pages, page_size,
             )  # fmt: skip

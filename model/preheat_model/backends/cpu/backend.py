@@ -14,7 +14,7 @@ from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
 from preheat_model.backends.cpu import attention, dense, packing
 from preheat_model.backends.cpu.interpreter import interpret
 from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, STEP, Op
-from preheat_model.backends.cpu.tiles import CPU_FEATURES
+from preheat_model.backends.cpu.compiling import CPU_FEATURES
 from preheat_model.backends.cpu.vectors import LANES
 from preheat_model.batch import Batch
 from preheat_model.config import ModelConfig
@@ -60,7 +60,8 @@ class CpuBackend(Backend):
         config, threads = self.config, self._num_threads
         num_partials = _JOBS_PER_THREAD * threads * -(-max_context // attention.BLOCK) * attention.TILE_ROWS
         self._partials = lazy_zeros([num_partials, attention.result_size(config.head_dim)], torch.float32)
-        scratch_size = max(dense.SCRATCH_SIZE, attention.scratch_size(config.head_dim))
+        depth = packing.padded(max(config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim))
+        scratch_size = max(dense.scratch_size(depth), attention.scratch_size(config.head_dim))
         self._scratch = lazy_zeros([threads, scratch_size], torch.float32)
         self._model = _record(
             MODEL,
@@ -120,7 +121,7 @@ class CpuBackend(Backend):
     # These only record. They return the buffers that the replay will fill.
 
     def embed(self, table: Matrix) -> Tensor:
-        hidden = self._buffer("hidden", table.weight.shape[1])
+        hidden = self._buffer("hidden", packing.padded(self.config.hidden_size))
         return self._emit(Op.EMBED, hidden, hidden, table.weight)
 
     def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:

@@ -1,15 +1,17 @@
 """Kernels that treat each token alone: embedding, norm and projections.
 
-A matrix is stored as panels of 16 outputs, [panels, inputs, 16] in bfloat16. A task computes a strip of
-two panels. In a gated matrix these are the gate and the up projection of the same 16 outputs.
+A projection's task computes a strip of two panels (see `packing`) for a block of tokens. In a gated matrix
+the two are the gate and the up projection of the same 16 outputs.
 """
 
 import math
 
 import numpy as np
 
+from preheat_model.backends.cpu.compiling import inline, kernel
+from preheat_model.backends.cpu.packing import LINES_PER_GROUP, STRIP, WORDS_PER_GROUP, corrections_of, panel_words, read_correction, scales_of, unpack_group
 from preheat_model.backends.cpu.program import Instruction, Model, Op, Step
-from preheat_model.backends.cpu.tiles import MAX_ROWS, panels_at_once, times_weights
+from preheat_model.backends.cpu.tiles import MAX_PACKED_ROWS, MAX_ROWS, panels_at_once, times_bfloat16, times_packed, times_packed_and_unpack
 from preheat_model.backends.cpu.vectors import (
     LANES,
     LOG2_E,
@@ -18,11 +20,8 @@ from preheat_model.backends.cpu.vectors import (
     exp2,
     floats,
     fma,
-    from_bfloat16,
     halves,
-    inline,
     int64s,
-    kernel,
     lane_sum,
     load,
     maximum,
@@ -30,21 +29,30 @@ from preheat_model.backends.cpu.vectors import (
     store,
 )
 
-STRIP = 2 * LANES
 ROW_BLOCK = 96  # the tokens of one task: their inputs stay in the cache while the strips pass
-SCRATCH_SIZE = ROW_BLOCK * STRIP
-_PREFETCH_DISTANCE = 1024  # weights
+_PREFETCH_WORDS = 640
+
+
+def scratch_size(depth: int) -> int:
+    """Floats for a block's sums and one strip unpacked to bfloat16."""
+    return ROW_BLOCK * STRIP + depth * STRIP // 2
 
 
 @kernel
-def embed(op: Instruction, step: Step, row: int) -> None:
-    """Reads one column of a packed matrix, so a tied head needs no second copy."""
-    panel, lane = divmod(int64s(step.token_ids)[row], LANES)
-    place = lane % (LANES // 2) * 2 + lane // (LANES // 2)
-    column = halves(op.weights) + (panel * op.target_width * LANES + place)
-    target = floats(op.target) + row * op.target_width
-    for k in range(op.target_width):
-        target[k] = from_bfloat16(column[k * LANES])
+def embed(op: Instruction, step: Step, row: int, scratch: Pointer) -> None:
+    """Reads one output's weights from a packed matrix, so a tied head needs no second copy."""
+    index, lane = divmod(int64s(step.token_ids)[row], LANES)
+    depth = op.target_width
+    panel, target = halves(op.weights) + index * panel_words(depth), floats(op.target) + row * depth
+    scale = scales_of(panel, depth)[lane]
+    for group in range(depth // LINES_PER_GROUP):
+        unpack_group(panel + group * WORDS_PER_GROUP, scratch)
+        for line in range(LINES_PER_GROUP):
+            target[group * LINES_PER_GROUP + line] = scratch[line * LANES + lane] * scale
+    for correction in corrections_of(panel, depth):
+        k, its_lane, amount = read_correction(correction)
+        if its_lane == lane:
+            target[k] += amount * scale
 
 
 @kernel
@@ -90,10 +98,14 @@ def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
     first_row = num_rows * block // num_blocks
     num_rows = num_rows * (block + 1) // num_blocks - first_row
     depth = op.source_width
-    _multiply(floats(op.source) + first_row * depth, num_rows, depth, halves(op.weights) + strip * STRIP * depth, sums)
+    panels = halves(op.weights) + 2 * strip * panel_words(depth)
+    inputs = floats(op.source) + first_row * depth
+    _multiply(inputs, num_rows, depth, panels, sums)
+    _correct(inputs, num_rows, depth, panels, sums)
 
+    first_scales, second_scales = load(scales_of(panels, depth)), load(scales_of(panels + panel_words(depth), depth))
     for row in range(num_rows):
-        first, second = load(sums + row * STRIP), load(sums + (row * STRIP + LANES))
+        first, second = load(sums + row * STRIP) * first_scales, load(sums + (row * STRIP + LANES)) * second_scales
         if op.extra:
             bias = floats(op.extra) + strip * STRIP
             first, second = first + load(bias), second + load(bias + LANES)
@@ -111,19 +123,38 @@ def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
 @kernel
 def _multiply(inputs: Pointer, num_rows: int, depth: int, strip: Pointer, sums: Pointer) -> None:
     """sums[rows, STRIP] = inputs[rows, depth] times the strip."""
-    panel_size = depth * LANES
-    num_tiles = -(-num_rows // MAX_ROWS)
-    num_panels = panels_at_once(-(-num_rows // num_tiles))
-    # With several tiles, each fetches its share of the next panel, so memory is busy during all of them.
-    distance = _PREFETCH_DISTANCE if num_tiles == 1 else num_panels * panel_size
-    pace = -(-LANES // num_tiles)
-    for index in range(0, 2, num_panels):
-        panel = strip + index * panel_size
-        for tile in range(num_tiles):
-            row, stop = num_rows * tile // num_tiles, num_rows * (tile + 1) // num_tiles
-            source, target = inputs + row * depth, sums + (row * STRIP + index * LANES)
-            ahead = panel + (distance + panel_size * tile // num_tiles)
-            times_weights(stop - row, num_panels, depth, source, depth, panel, panel_size, target, STRIP, ahead, pace)
+    size, unpacked = panel_words(depth), halves(sums + ROW_BLOCK * STRIP)
+    if num_rows <= MAX_PACKED_ROWS:
+        width, pace = panels_at_once(num_rows), WORDS_PER_GROUP // LINES_PER_GROUP
+        for index in range(0, 2, width):
+            panel, target = strip + index * size, sums + index * LANES
+            ahead = panel + _PREFETCH_WORDS
+            times_packed(num_rows, width, depth, inputs, depth, panel, size, target, STRIP, ahead, pace, unpacked)
+        return
+    # The first tile unpacks the weights for the others. Each fetches its share of the weights that come
+    # next, so that memory is busy during all of them.
+    lead = min(MAX_PACKED_ROWS, (num_rows + 1) // 2)
+    others, width = -(-(num_rows - lead) // MAX_ROWS), panels_at_once(MAX_ROWS)
+    pace = -(-WORDS_PER_GROUP // (LINES_PER_GROUP * (others + 1)))
+    for index in range(0, 2, width):
+        panel, target, ahead = strip + index * size, sums + index * LANES, strip + (index + width) * size
+        times_packed_and_unpack(lead, width, depth, inputs, depth, panel, size, target, STRIP, ahead, pace, unpacked)
+        for tile in range(others):
+            row, stop = lead + (num_rows - lead) * tile // others, lead + (num_rows - lead) * (tile + 1) // others
+            ahead = ahead + pace * depth
+            times_bfloat16(
+                stop - row, width, depth, inputs + row * depth, depth, unpacked, depth * LANES,
+                target + row * STRIP, STRIP, ahead, pace,
+            )  # fmt: skip
+
+
+@inline
+def _correct(inputs: Pointer, num_rows: int, depth: int, strip: Pointer, sums: Pointer) -> None:
+    for index in range(2):
+        for correction in corrections_of(strip + index * panel_words(depth), depth):
+            k, lane, amount = read_correction(correction)
+            for row in range(num_rows):
+                sums[row * STRIP + index * LANES + lane] += inputs[row * depth + k] * amount
 
 
 @inline

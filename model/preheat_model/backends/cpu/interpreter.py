@@ -5,24 +5,19 @@ one stream, and then from the shares of the others. Threads wait for tasks, neve
 thread that starts late or loses its core holds up no more than the task in its hands.
 """
 
-import hashlib
-from pathlib import Path
 from typing import Any
 
-import numba
 from numpy.typing import NDArray
 
-from preheat_model import batch, host
 from preheat_model.backends.cpu import attention, dense
+from preheat_model.backends.cpu.compiling import entry_point, inline, kernel
 from preheat_model.backends.cpu.program import Instruction, Model, Op, Step
 from preheat_model.backends.cpu.vectors import (
     Pointer,
     atomic_add,
     atomic_load,
     floats,
-    inline,
     int64s,
-    kernel,
     yield_core,
 )
 
@@ -45,7 +40,7 @@ def _count_tasks(op: Instruction, model: Model, step: Step, num_rows: int) -> in
 @kernel
 def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: int, scratch: Pointer) -> None:
     if op.op == Op.EMBED:
-        dense.embed(op, step, task)
+        dense.embed(op, step, task, scratch)
     elif op.op == Op.NORM:
         dense.norm(op, model, task)
     elif op.op == Op.SELECT:
@@ -60,7 +55,8 @@ def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: in
         dense.project(op, num_rows, task, scratch)
 
 
-def _interpret(
+@entry_point
+def interpret(
     program: NDArray[Any], models: NDArray[Any], steps: NDArray[Any], counters: NDArray[Any], thread: int
 ) -> None:
     """`counters` is zeros, [threads + 1, instructions]: tasks taken from each share, and tasks finished."""
@@ -93,12 +89,3 @@ def _interpret(
                 yield_core()
 
 
-def _kernel_folder() -> Path:
-    """Numba notices changes only in a function's own file, so the folder is named after all the sources."""
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__)]
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
-    return host.cache_folder() / "kernels" / digest.hexdigest()[:16]
-
-
-numba.config.CACHE_DIR = str(_kernel_folder())
-interpret = numba.njit(_interpret, nogil=True, error_model="numpy", cache=True, no_cfunc_wrapper=True)

@@ -1,14 +1,56 @@
-"""Lays weights out for the kernels in `dense`. Every size is padded with zeros to a whole strip."""
+"""Packs bfloat16 weights into 12 bits each, and loses none. Decoding is bound by memory, so it runs a third faster.
 
+A bfloat16 spends 8 bits on its exponent, but the weights of one output span few binades. Each output's
+weights are divided by the power of two that brings the largest into [1, 2). From there down to 2**-15 the
+exponent's top four bits are always 0111, and need no storing. The rare smaller weight, about one in ten
+thousand, is stored too large and gets a correction: an entry in a list that the kernels add to the sums.
+
+A panel holds 16 outputs, and its line k holds their weights for input k. A group of four lines is 64 low
+bytes, then 16 words with the four bits that remain of each high byte: in place for the first two lines,
+and rotated by four for the other two. After the last group come the 16 scales, then the addresses where
+the panel's corrections start and stop.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
 import torch
+from llvmlite import ir
+from numba import float32, types
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from preheat_model.backends.base import lazy_zeros
-from preheat_model.backends.cpu.dense import STRIP
-from preheat_model.backends.cpu.vectors import LANES
+from preheat_model.backends.cpu.compiling import entry_point, inline
+from preheat_model.backends.cpu.vectors import (
+    I8,
+    I32,
+    I64,
+    LANES,
+    SHORTS,
+    Pointer,
+    Value,
+    bfloat16_widener,
+    call,
+    emit_mask,
+    emit_store,
+    float_pointer,
+    floats,
+    from_bfloat16,
+    half_pointer,
+    halves,
+    int32s,
+    int64s,
+    octets,
+    primitive,
+)
 
-_ARENA_SIZE = 1 << 27  # weights
+STRIP = 2 * LANES  # outputs that the kernels compute together
+LINES_PER_GROUP, WORDS_PER_GROUP = 4, 3 * LANES  # a word is 16 bits
+_FOOTER_WORDS = 4 * LANES
+_ARENA_WORDS = 1 << 27
+_ONE, _SMALLEST, _EXPONENT = 0x3F80, 0x3800, 0x7F80  # 1, 2**-15 and the exponent's mask, as bfloat16
 
 
 def padded(size: int) -> int:
@@ -20,10 +62,11 @@ def pad_vector(vector: Tensor) -> Tensor:
 
 
 def interleave(gate_up: Tensor) -> Tensor:
-    """Reorder the rows so that 16 of the gate alternate with the same 16 of the up projection."""
-    halves = gate_up.view(2, len(gate_up) // 2, -1)
-    halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % STRIP))
-    return halves.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, *gate_up.shape[1:])
+    """Reorder the rows so that a panel of the gate alternates with the same panel of the up projection."""
+    both = gate_up.view(2, len(gate_up) // 2, -1)
+    if excess := -both.shape[1] % STRIP:
+        both = functional.pad(both, (0, 0, 0, excess))
+    return both.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, *gate_up.shape[1:])
 
 
 class Packer:
@@ -31,14 +74,114 @@ class Packer:
 
     def __init__(self) -> None:
         self._arena = torch.empty(0)
+        self._corrections: list[NDArray[np.int64]] = []  # the panels point into these
 
     def pack(self, weight: Tensor) -> Tensor:
-        """[outputs, inputs] to [panels, inputs, 16] in bfloat16, with outputs i and i + 8 side by side."""
-        outputs, inputs = map(padded, weight.shape)
-        if weight.shape != (outputs, inputs):
-            weight = functional.pad(weight, (0, inputs - weight.shape[1], 0, outputs - weight.shape[0]))
-        if len(self._arena) < weight.numel():
-            self._arena = lazy_zeros([max(weight.numel(), _ARENA_SIZE)], torch.bfloat16, huge_pages=True)
-        packed, self._arena = self._arena[: weight.numel()], self._arena[weight.numel() :]
-        packed.view(-1, inputs, LANES // 2, 2).copy_(weight.view(-1, 2, LANES // 2, inputs).permute(0, 3, 2, 1))
-        return packed.view(-1, inputs, LANES)
+        """[outputs, inputs] to [panels, words], with both sizes padded to whole strips."""
+        outputs, depth = map(padded, weight.shape)
+        size = outputs // LANES * panel_words.py_func(depth)
+        if len(self._arena) < size:
+            self._arena = lazy_zeros([max(size, _ARENA_WORDS)], torch.uint16, huge_pages=True)
+        packed, self._arena = self._arena[:size], self._arena[size:]
+        bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
+        self._corrections.append(_pack(bits, depth, packed.data_ptr()))
+        return packed.view(outputs // LANES, -1)
+
+
+@inline
+def panel_words(depth: int) -> int:
+    return depth // LINES_PER_GROUP * WORDS_PER_GROUP + _FOOTER_WORDS
+
+
+@inline
+def scales_of(panel: Pointer, depth: int) -> Pointer:
+    return floats(panel + (panel_words(depth) - _FOOTER_WORDS))
+
+
+@inline
+def corrections_of(panel: Pointer, depth: int) -> range:
+    bounds = int64s(scales_of(panel, depth) + LANES)
+    return range(bounds[0], bounds[1], 8)
+
+
+@inline
+def read_correction(address: int) -> tuple[int, int, float]:
+    """(input, lane, what to add to that weight before it is scaled)"""
+    k, lane = divmod(int32s(address)[0], LANES)
+    return k, lane, floats(address)[1]
+
+
+@entry_point
+def _pack(weights: NDArray[np.uint16], depth: int, address: int) -> NDArray[np.int64]:
+    """Fill the zeroed panels at `address`, and return their corrections. Padding gets a scale or an input of zero."""
+    tops, num_small = np.zeros(len(weights), np.uint16), 0
+    for output, row in enumerate(weights):
+        top = np.uint16(0)
+        for k in range(len(row)):
+            top = max(top, np.uint16(row[k] & _EXPONENT))
+        floor = _exact_floor(np.int64(top))
+        for k in range(len(row)):
+            num_small += np.uint16(row[k] & _EXPONENT) < floor
+        tops[output] = top
+
+    corrections = np.empty(num_small, np.int64)
+    cursor = np.int64(corrections.ctypes.data)
+    for output, row in enumerate(weights):
+        panel, lane = halves(address) + output // LANES * panel_words(depth), output % LANES
+        top, bounds = np.int64(tops[output]), int64s(scales_of(panel, depth) + LANES)
+        floor, scale = _exact_floor(top), from_bfloat16(top)
+        scales_of(panel, depth)[lane] = scale if top < _EXPONENT else np.nan
+        if lane == 0:
+            bounds[0] = cursor
+        word = lane % 8 * 2 + lane // 8
+        for k in range(len(row)):
+            code = np.int64(row[k]) - top + _ONE
+            if row[k] & _EXPONENT < floor:
+                code = _SMALLEST
+                int32s(cursor)[0] = k * LANES + lane
+                floats(cursor)[1] = from_bfloat16(row[k]) / scale - float32(2.0**-15)
+                cursor += 8
+            group, place, pair = panel + (k >> 2) * WORDS_PER_GROUP, _byte_place(word, k & 1), k >> 1 & 1
+            octets(group)[pair * 32 + place] = code
+            high = (code >> 8 & 0x87) << 8 * (place & 1)
+            group[32 + (place >> 1)] |= high >> 4 | high << 12 if pair else high
+        bounds[1] = cursor
+    return corrections
+
+
+@inline
+def _byte_place(word: int, line: int) -> int:
+    return (word & 7) + (word >> 3) * 16 + line * 8
+
+
+@inline
+def _exact_floor(top: int) -> np.uint16:
+    """The lowest exponent that 12 bits hold in a row whose highest is `top`. A row of zeros needs no corrections."""
+    return np.uint16(max(top - (_ONE - _SMALLEST), 0x80) if 0 < top < _EXPONENT else 0)
+
+
+def unpacker(builder: ir.IRBuilder) -> Callable[[Value, int], list[Value]]:
+    """A function that emits a group's first or second pair of lines, as the bits of bfloat16 numbers."""
+    stored, implied = (builder.bitcast(emit_mask(builder, bits), SHORTS) for bits in (0x87878787, 0x38383838))
+    # The orders in which single instructions zip bytes, on x86 and on Arm.
+    places = [[_byte_place.py_func(word, line) for word in range(LANES)] for line in range(2)]
+    zips = [ir.VectorType(I32, 32)([index for place in line for index in (place, place + 32)]) for line in places]
+
+    def unpack(group: Value, pair: int) -> list[Value]:
+        blocks = builder.bitcast(group, SHORTS.as_pointer())
+        low, high = (builder.load(builder.gep(blocks, [I64(index)]), align=2) for index in (pair, 2))
+        if pair:
+            high = call(builder, "llvm.fshl.v16i16", SHORTS, high, high, SHORTS([4] * LANES))
+        high = builder.or_(builder.and_(high, stored), implied)
+        low, high = (builder.bitcast(half, ir.VectorType(I8, 32)) for half in (low, high))
+        return [builder.bitcast(builder.shuffle_vector(low, high, order), SHORTS) for order in zips]
+
+    return unpack
+
+
+@primitive(types.void(half_pointer, float_pointer))
+def unpack_group(builder: ir.IRBuilder, group: Value, target: Value) -> None:
+    """Writes [4 lines, 16] floats, neither corrected nor scaled."""
+    unpack, widen = unpacker(builder), bfloat16_widener(builder)
+    for line, bits in enumerate(unpack(group, 0) + unpack(group, 1)):
+        emit_store(builder, builder.gep(target, [I64(line * LANES)]), widen(bits))

@@ -1,25 +1,24 @@
-"""The one inner loop of the CPU back end: a few rows of floats times panels of 16-bit columns.
+"""The one inner loop of the CPU back end: a few rows of floats times one or two panels of columns.
 
 A panel is `depth` lines of 16 columns. Each output is one chain of fused multiply-adds in order of depth,
 whatever the tile's shape. That is why a token gets the same bits alone and in company.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from llvmlite import binding, ir
-from numba import config, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 from preheat_model.backends.cpu import vectors
-from preheat_model.backends.cpu.vectors import FLOATS, I64, LANES, Value, float_pointer, half_pointer, inline, primitive
+from preheat_model.backends.cpu.compiling import CPU_FEATURES, inline
+from preheat_model.backends.cpu.packing import LINES_PER_GROUP, WORDS_PER_GROUP, unpacker
+from preheat_model.backends.cpu.vectors import FLOATS, I64, LANES, SHORTS, Value, float_pointer, half_pointer, primitive
 from preheat_model.batch import PAGE_SIZE
 
-CPU_FEATURES = set((config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
-
-# Vectors of sums that fit in registers beside the operands.
-MAX_SUMS = 24 if "+avx512f" in CPU_FEATURES else 6
-MAX_ROWS = min(MAX_SUMS, 12)
+# What fits in registers: 32 vectors with AVX-512, and 8 with AVX2 or NEON.
+MAX_SUMS, MAX_ROWS, MAX_PACKED_ROWS = (24, 12, 8) if "+avx512f" in CPU_FEATURES else (4, 6, 4)
 
 
 @inline
@@ -27,98 +26,129 @@ def panels_at_once(num_rows: int) -> int:
     return 2 if 2 * num_rows <= MAX_SUMS else 1
 
 
-class _Tile(NamedTuple):
+class _Operands(NamedTuple):
     """The arguments of every product. Strides count elements."""
 
     num_rows: Value
     num_panels: Value
     depth: Value
-    inputs: Value
+    inputs: Value  # [rows, depth]
     input_stride: Value
     panel: Value
     panel_stride: Value
     outputs: Value  # [rows, panels * LANES], overwritten
     output_stride: Value
-    # Line k prefetches `ahead + k * ahead_step`, and likewise for the second panel.
-    ahead: Value
-    ahead_step: Value
+    ahead: Value  # line k prefetches `ahead + k * pace`, and likewise for the second panel
+    pace: Value
 
 
-_TILE_TYPES = (*[types.int64] * 3, *[t for p in (float_pointer, half_pointer, float_pointer, half_pointer) for t in (p, types.int64)])
+_Widen = Callable[[Value], Value]
+_INDEX = types.int64
+_OPERAND_TYPES = (_INDEX, _INDEX, _INDEX, *(float_pointer, _INDEX, half_pointer, _INDEX) * 2)
 
-_AddLine = Callable[[Value, Value], None]
+
+class _Tile:
+    """Emits the code for one shape, with its sums in registers."""
+
+    def __init__(self, builder: ir.IRBuilder, operands: _Operands, num_rows: int, num_panels: int) -> None:
+        self.builder, self.operands = builder, operands
+        self.rows, self.panels = range(num_rows), range(num_panels)
+        self.sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in self.panels] for _ in self.rows]
+
+    def at(self, base: Value, *terms: tuple[Value | int, Value | int]) -> Value:
+        """`base` moved by a sum of products."""
+        for term in terms:
+            base = self.builder.gep(base, [self.builder.mul(*(I64(f) if isinstance(f, int) else f for f in term))])
+        return base
+
+    def prefetch(self, k: Value) -> None:
+        operands = self.operands
+        for panel in self.panels:
+            ahead = self.at(operands.ahead, (panel, operands.panel_stride), (k, operands.pace))
+            vectors.emit_prefetch(self.builder, ahead)
+
+    def add(self, k: Value, panel: int, columns: Value) -> None:
+        builder, operands = self.builder, self.operands
+        for row in self.rows:
+            factor = builder.load(self.at(operands.inputs, (row, operands.input_stride), (k, 1)))
+            total = self.sums[row][panel]
+            builder.store(vectors.emit_fma(builder, columns, vectors.emit_splat(builder, factor), builder.load(total)), total)
+
+    def add_line(self, k: Value, line: Value, widen: _Widen) -> None:
+        self.prefetch(k)
+        for panel in self.panels:
+            address = self.builder.bitcast(self.at(line, (panel, self.operands.panel_stride)), SHORTS.as_pointer())
+            self.add(k, panel, widen(self.builder.load(address, align=2)))
+
+    def write(self) -> None:
+        for row in self.rows:
+            for panel in self.panels:
+                target = self.at(self.operands.outputs, (row, self.operands.output_stride), (panel, LANES))
+                vectors.emit_store(self.builder, target, self.builder.load(self.sums[row][panel]))
 
 
-def _emit_tiles(
-    builder: ir.IRBuilder, tile: _Tile, widen: Callable[..., Value], each_line: Callable[[_AddLine], None]
-) -> None:
-    """One unrolled loop for each shape of tile, and a switch that picks among them."""
+def _each_shape(builder: ir.IRBuilder, operands: _Operands, max_rows: int) -> Iterator[_Tile]:
+    """Emit a switch over the shapes. The caller emits each shape's loop."""
     done = builder.append_basic_block()
-    switch = builder.switch(builder.add(builder.mul(tile.num_rows, I64(2)), tile.num_panels), done)
-    for num_rows in range(1, MAX_ROWS + 1):
+    switch = builder.switch(builder.add(builder.mul(operands.num_rows, I64(2)), operands.num_panels), done)
+    for num_rows in range(1, max_rows + 1):
         for num_panels in range(1, panels_at_once.py_func(num_rows) + 1):
             case = builder.append_basic_block()
             switch.add_case(I64(num_rows * 2 + num_panels), case)
             builder.position_at_end(case)
-            _emit_tile(builder, tile._replace(num_rows=num_rows, num_panels=num_panels), widen, each_line)
+            tile = _Tile(builder, operands, num_rows, num_panels)
+            yield tile
+            tile.write()
             builder.branch(done)
     builder.position_at_end(done)
 
 
-def _emit_tile(
-    builder: ir.IRBuilder, tile: _Tile, widen: Callable[..., Value], each_line: Callable[[_AddLine], None]
-) -> None:
-    def at(base: Value, index: int, stride: Value, offset: Value = I64(0)) -> Value:  # noqa: B008
-        return builder.gep(base, [builder.add(builder.mul(I64(index), stride), offset)])
-
-    rows, panels = range(tile.num_rows), range(tile.num_panels)
-    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in panels] for _ in rows]
-
-    def add_line(k: Value, line: Value) -> None:
-        for panel in panels:
-            vectors.emit_prefetch(builder, at(tile.ahead, panel, tile.panel_stride, builder.mul(k, tile.ahead_step)))
-        factors = [builder.load(at(tile.inputs, row, tile.input_stride, k)) for row in rows]
-        for panel in panels:
-            columns = widen(builder, at(line, panel, tile.panel_stride))
-            for row in rows:
-                factor, total = vectors.emit_splat(builder, factors[row]), sums[row][panel]
-                builder.store(vectors.emit_fma(builder, columns, factor, builder.load(total)), total)
-
-    each_line(add_line)
-    for row in rows:
-        for panel in panels:
-            target = at(tile.outputs, row, tile.output_stride, I64(panel * LANES))
-            vectors.emit_store(builder, target, builder.load(sums[row][panel]))
-
-
-def _contiguous_product(widen: Callable[..., Value]) -> Any:
+def _plain_product(widener: Callable[[ir.IRBuilder], _Widen]) -> Any:
     def emit(builder: ir.IRBuilder, *values: Value) -> None:
-        tile = _Tile(*values)
+        operands, widen = _Operands(*values), widener(builder)
+        for tile in _each_shape(builder, operands, MAX_ROWS):
+            with cgutils.for_range(builder, operands.depth) as k:
+                tile.add_line(k.index, tile.at(operands.panel, (k.index, LANES)), widen)
 
-        def each_line(add_line: _AddLine) -> None:
-            with cgutils.for_range(builder, tile.depth) as k:
-                add_line(k.index, builder.gep(tile.panel, [builder.mul(k.index, I64(LANES))]))
-
-        _emit_tiles(builder, tile, widen, each_line)
-
-    return primitive(types.void(*_TILE_TYPES))(emit)
+    return primitive(types.void(*_OPERAND_TYPES))(emit)
 
 
-times_weights = _contiguous_product(vectors.emit_load_bfloat16)
-times_keys = _contiguous_product(vectors.emit_load_float16)
+times_float16, times_bfloat16 = map(_plain_product, (vectors.float16_widener, vectors.bfloat16_widener))
 
 
-@primitive(types.void(*_TILE_TYPES, types.CPointer(types.int32), types.int64))
-def times_values(builder: ir.IRBuilder, *values: Value) -> None:
-    """The panels run through a list of pages, so two more arguments follow: that list, and a page's stride."""
-    tile, (pages, page_stride) = _Tile(*values[:-2]), values[-2:]
-
-    def each_line(add_line: _AddLine) -> None:
-        with cgutils.for_range_slice(builder, I64(0), tile.depth, I64(PAGE_SIZE)) as (first, index):
+@primitive(types.void(*_OPERAND_TYPES, types.CPointer(types.int32), _INDEX))
+def times_paged(builder: ir.IRBuilder, *values: Value) -> None:
+    """Panels of float16 that run through pages. Two more arguments: the list of pages, and a page's stride."""
+    operands, (pages, page_stride) = _Operands(*values[:-2]), values[-2:]
+    for tile in _each_shape(builder, operands, MAX_ROWS):
+        with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(PAGE_SIZE)) as (first, index):
             page = builder.sext(builder.load(builder.gep(pages, [index])), I64)
-            lines = builder.gep(tile.panel, [builder.mul(page, page_stride)])
-            count = vectors.call(builder, "llvm.smin.i64", I64, builder.sub(tile.depth, first), I64(PAGE_SIZE))
+            count = vectors.call(builder, "llvm.smin.i64", I64, builder.sub(operands.depth, first), I64(PAGE_SIZE))
             with cgutils.for_range(builder, count) as k:
-                add_line(builder.add(first, k.index), builder.gep(lines, [builder.mul(k.index, I64(LANES))]))
+                line = tile.at(operands.panel, (page, page_stride), (k.index, LANES))
+                tile.add_line(builder.add(first, k.index), line, vectors.float16_widener(builder))
 
-    _emit_tiles(builder, tile, vectors.emit_load_float16, each_line)
+
+def _packed_product(*, keeps_copy: bool) -> Any:
+    """Packed weights. One more argument: where to leave them as bfloat16 panels, if a copy is kept."""
+
+    def emit(builder: ir.IRBuilder, *values: Value) -> None:
+        operands, unpacked = _Operands(*values[:-1]), values[-1]
+        unpack, widen = unpacker(builder), vectors.bfloat16_widener(builder)
+        for tile in _each_shape(builder, operands, MAX_PACKED_ROWS):
+            with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(LINES_PER_GROUP)) as (first, index):
+                for pair in range(2):
+                    tile.prefetch(builder.add(first, I64(2 * pair)))
+                    for panel in tile.panels:
+                        group = tile.at(operands.panel, (panel, operands.panel_stride), (index, WORDS_PER_GROUP))
+                        for line, bits in enumerate(unpack(group, pair), 2 * pair):
+                            k = builder.add(first, I64(line))
+                            copy = tile.at(unpacked, (builder.mul(I64(panel), operands.depth), LANES), (k, LANES))
+                            if keeps_copy:
+                                builder.store(bits, builder.bitcast(copy, SHORTS.as_pointer()), align=2)
+                            tile.add(k, panel, widen(bits))
+
+    return primitive(types.void(*_OPERAND_TYPES, half_pointer))(emit)
+
+
+times_packed, times_packed_and_unpack = _packed_product(keeps_copy=False), _packed_product(keeps_copy=True)

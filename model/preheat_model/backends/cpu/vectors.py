@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model, type_callable
@@ -24,10 +24,8 @@ Pointer: TypeAlias = Any
 Value: TypeAlias = Any  # of LLVM, while code is generated
 
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
-FLOATS, HALVES, WORDS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I32))
-
-kernel = njit(nogil=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inline = njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+FLOATS, HALVES, SHORTS, WORDS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I16, I32))
+PAIRS = ir.VectorType(I32, LANES // 2)
 
 
 class VectorType(types.Type):
@@ -76,12 +74,23 @@ def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *values: Value) -> 
 # Pointers
 
 
-def _pointer_to(element: Any, llvm_element: ir.Type) -> Any:
-    return primitive(types.CPointer(element)(types.int64))(lambda b, at: b.inttoptr(at, llvm_element.as_pointer()))
+def _cast_to(element: Any) -> Any:
+    """A function that makes a pointer to `element` from an address or from another pointer."""
+
+    def cast(address: Any) -> Pointer:
+        raise TypeError("pointers exist only in compiled code")
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Value:
+        convert = builder.inttoptr if isinstance(signature.args[0], types.Integer) else builder.bitcast
+        return convert(values[0], context.get_value_type(signature.return_type))
+
+    type_callable(cast)(lambda context: lambda address: types.CPointer(element))
+    lower_builtin(cast, types.Any)(generate)
+    return cast
 
 
-floats, halves = _pointer_to(types.float32, F32), _pointer_to(types.uint16, I16)
-int32s, int64s = _pointer_to(types.int32, I32), _pointer_to(types.int64, I64)
+floats, halves, octets = map(_cast_to, (types.float32, types.uint16, types.uint8))
+int32s, int64s = map(_cast_to, (types.int32, types.int64))
 
 
 @type_callable(operator.add)
@@ -97,25 +106,34 @@ def _step_pointer(context: Any, builder: ir.IRBuilder, signature: Any, values: A
 # Loads and stores
 
 
-def emit_splat(builder: ir.IRBuilder, value: Value) -> Value:
-    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
-    return builder.shuffle_vector(first, first, WORDS([0] * LANES))
+def emit_splat(builder: ir.IRBuilder, value: Value, count: int = LANES) -> Value:
+    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, count)(None))
 
 
 def emit_store(builder: ir.IRBuilder, at: Value, values: Value) -> None:
     builder.store(values, builder.bitcast(at, FLOATS.as_pointer()), align=4)
 
 
-def emit_load_float16(builder: ir.IRBuilder, at: Value) -> Value:
-    return builder.fpext(builder.load(builder.bitcast(at, HALVES.as_pointer()), align=2), FLOATS)
+def emit_mask(builder: ir.IRBuilder, bits: int) -> Value:
+    """Eight 32-bit copies of `bits`, hidden from LLVM, which would otherwise reload them in every round of a loop."""
+    return emit_splat(builder, builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(bits)], False), PAIRS.count)
 
 
-def emit_load_bfloat16(builder: ir.IRBuilder, at: Value) -> Value:
-    """Each 32-bit word holds lanes i and i + 8, so one shift and one mask widen all sixteen."""
-    pairs = ir.VectorType(I32, LANES // 2)
-    packed = builder.load(builder.bitcast(at, pairs.as_pointer()), align=2)
-    low, high = builder.shl(packed, pairs([16] * pairs.count)), builder.and_(packed, pairs([-65536] * pairs.count))
-    return builder.bitcast(builder.shuffle_vector(low, high, WORDS(list(range(LANES)))), FLOATS)
+def float16_widener(builder: ir.IRBuilder) -> Callable[[Value], Value]:
+    return lambda bits: builder.fpext(builder.bitcast(bits, HALVES), FLOATS)
+
+
+def bfloat16_widener(builder: ir.IRBuilder) -> Callable[[Value], Value]:
+    """Lanes i and i + 8 lie side by side, so one shift and one mask widen all sixteen."""
+    upper_half = emit_mask(builder, 0xFFFF0000)
+
+    def widen(bits: Value) -> Value:
+        pairs = builder.bitcast(bits, PAIRS)
+        low, high = builder.shl(pairs, PAIRS([16] * PAIRS.count)), builder.and_(pairs, upper_half)
+        return builder.bitcast(builder.shuffle_vector(low, high, WORDS(list(range(LANES)))), FLOATS)
+
+    return widen
 
 
 def emit_prefetch(builder: ir.IRBuilder, at: Value) -> None:
@@ -128,7 +146,6 @@ def emit_fma(builder: ir.IRBuilder, left: Value, right: Value, addend: Value) ->
 
 splat = primitive(vector(types.float32))(emit_splat)
 store = primitive(types.void(float_pointer, vector))(emit_store)
-prefetch = primitive(types.void(half_pointer))(emit_prefetch)
 fma = primitive(vector(vector, vector, vector))(emit_fma)
 
 
