@@ -42,6 +42,9 @@ class Decoder:
         """Store the batch's KV and return float32 logits, [logit rows, vocabulary], valid until the next call."""
         return self.backend.run(self._compute, batch, token_ids)
 
+    def warm_up(self) -> None:
+        self.backend.warm_up(self._compute)
+
     def _compute(self) -> Tensor:
         ops = self.backend
         hidden = ops.embed(self.embedding)  # [tokens, hidden]

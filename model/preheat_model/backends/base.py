@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model import host
-from preheat_model.batch import PAGE_SIZE, Batch
+from preheat_model.batch import PAGE_SIZE, Batch, Chunk
 from preheat_model.config import ModelConfig
 from preheat_model.rope import rotation_table
 
@@ -50,7 +50,14 @@ class Backend(ABC):
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
         self.config, self.device, self.dtype, self.kv_dtype = config, device, dtype, kv_dtype
 
+    def describe_device(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
+
     # Memory
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.dtype.itemsize
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else host.free_memory()
@@ -100,6 +107,10 @@ class Backend(ABC):
         return self.load_matrix(weight, bias)
 
     # A step
+
+    def warm_up(self, compute: Callable[[], Tensor]) -> None:
+        """Do the compiling now, so that no request waits for it. This leaves rubbish in page 0."""
+        self.run(compute, Batch.of([Chunk(0, 1, [0])]), torch.zeros(1, dtype=torch.int64, device=self.device))
 
     @abstractmethod
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:

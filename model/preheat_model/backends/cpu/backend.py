@@ -12,9 +12,9 @@ from torch import Tensor
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
 from preheat_model.backends.cpu import attention, dense, packing
+from preheat_model.backends.cpu.compiling import CPU_FEATURES, announce_compiling
 from preheat_model.backends.cpu.interpreter import interpret
 from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, STEP, Op
-from preheat_model.backends.cpu.compiling import CPU_FEATURES
 from preheat_model.backends.cpu.vectors import LANES
 from preheat_model.batch import Batch
 from preheat_model.config import ModelConfig
@@ -44,6 +44,17 @@ class CpuBackend(Backend):
         if config.head_dim % LANES or config.group_size > attention.TILE_ROWS:
             return f"the CPU kernels do not cover heads of {config.head_dim} in groups of {config.group_size}"
         return None
+
+    def describe_device(self) -> str:
+        return f"{self._num_threads} thread{'s' * (self._num_threads > 1)}"
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return 1.5
+
+    def warm_up(self, compute: Callable[[], Tensor]) -> None:
+        with announce_compiling():
+            super().warm_up(compute)
 
     def load_vector(self, vector: Tensor) -> Tensor:
         return packing.pad_vector(vector)

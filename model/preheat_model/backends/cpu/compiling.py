@@ -1,10 +1,15 @@
 """How the kernels are compiled, and where the result is kept."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Never
 
 import numba
 from llvmlite import binding
+from numba.core import event
+from tqdm import tqdm
 
 from preheat_model import batch, host
 
@@ -24,3 +29,24 @@ _COMMON = {"error_model": "numpy", "no_cfunc_wrapper": True}
 entry_point = numba.njit(nogil=True, cache=True, **_COMMON)
 kernel = numba.njit(_nrt=False, no_cpython_wrapper=True, **_COMMON)
 inline = numba.njit(_nrt=False, no_cpython_wrapper=True, forceinline=True, **_COMMON)
+
+
+class _Progress(event.Listener):
+    bar: "tqdm[Never] | None" = None
+
+    def on_start(self, _: event.Event) -> None:
+        if self.bar is None:
+            self.bar = tqdm(desc="Compiling the CPU kernels, only this once", unit=" functions")
+
+    def on_end(self, _: event.Event) -> None:
+        assert self.bar is not None
+        self.bar.update()
+
+
+@contextmanager
+def announce_compiling() -> Iterator[None]:
+    """Show progress if anything has to be compiled."""
+    with event.install_listener("numba:compile", _Progress()) as progress:
+        yield
+    if progress.bar is not None:
+        progress.bar.close()

@@ -9,9 +9,25 @@ import math
 import numpy as np
 
 from preheat_model.backends.cpu.compiling import inline, kernel
-from preheat_model.backends.cpu.packing import LINES_PER_GROUP, STRIP, WORDS_PER_GROUP, corrections_of, panel_words, read_correction, scales_of, unpack_group
+from preheat_model.backends.cpu.packing import (
+    LINES_PER_GROUP,
+    STRIP,
+    WORDS_PER_GROUP,
+    corrections_of,
+    panel_words,
+    read_correction,
+    scales_of,
+    unpack_group,
+)
 from preheat_model.backends.cpu.program import Instruction, Model, Op, Step
-from preheat_model.backends.cpu.tiles import MAX_PACKED_ROWS, MAX_ROWS, panels_at_once, times_bfloat16, times_packed, times_packed_and_unpack
+from preheat_model.backends.cpu.tiles import (
+    MAX_PACKED_ROWS,
+    MAX_ROWS,
+    panels_at_once,
+    times_bfloat16,
+    times_packed,
+    times_packed_and_unpack,
+)
 from preheat_model.backends.cpu.vectors import (
     LANES,
     LOG2_E,

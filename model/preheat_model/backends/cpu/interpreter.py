@@ -87,5 +87,3 @@ def interpret(
             spins += 1
             if spins > _SPINS_BEFORE_YIELDING:
                 yield_core()
-
-

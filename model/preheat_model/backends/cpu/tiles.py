@@ -72,7 +72,9 @@ class _Tile:
         for row in self.rows:
             factor = builder.load(self.at(operands.inputs, (row, operands.input_stride), (k, 1)))
             total = self.sums[row][panel]
-            builder.store(vectors.emit_fma(builder, columns, vectors.emit_splat(builder, factor), builder.load(total)), total)
+            builder.store(
+                vectors.emit_fma(builder, columns, vectors.emit_splat(builder, factor), builder.load(total)), total
+            )
 
     def add_line(self, k: Value, line: Value, widen: _Widen) -> None:
         self.prefetch(k)

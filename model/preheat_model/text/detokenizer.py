@@ -1,0 +1,24 @@
+"""Turns tokens into text as they come, holding back the bytes of an unfinished character."""
+
+import codecs
+
+from preheat_model.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._strip_space = tokenizer.strips_first_space
+
+    def push(self, token_id: int) -> str:
+        """Special tokens leave no text."""
+        if token_id in self._tokenizer.special_ids:
+            return ""
+        data = self._tokenizer.token_bytes(token_id)
+        if self._strip_space:
+            data, self._strip_space = data.removeprefix(b" "), False
+        return self._decoder.decode(data)
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)

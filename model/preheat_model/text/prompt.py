@@ -1,0 +1,124 @@
+"""From messages to token ids that know their source."""
+
+import sys
+import threading
+from array import array
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from preheat_model.errors import PromptTooLongError, TemplateError
+from preheat_model.text.controls import ControlGuard
+from preheat_model.text.template import ChatTemplate, Message, Tool
+from preheat_model.text.tokenizer import Encoded, Tokenizer
+from preheat_model.text.tools import ToolSupport
+from preheat_model.text.traced import TEMPLATE, Source, Span, Traced
+
+_MEMO_BYTES, _ENTRY_OVERHEAD = 64 << 20, 1024
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and tools in OpenAI's shape, each `content` one string. No string holds a lone surrogate."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the template, such as `enable_thinking`."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: "array[int]"
+    offsets: NDArray[np.int32]  # [tokens, 2], each token's range in the rendered text
+    spans: Sequence[Span]
+
+    def span_indices(self) -> NDArray[np.intp]:
+        """[tokens]: the first span that each token touches, or `len(spans)` for the template's own tokens."""
+        starts, stops = np.array([*(span[:2] for span in self.spans), (2**31, 2**31)]).T
+        indices = stops.searchsorted(self.offsets[:, 0], side="right")
+        return np.where(starts[indices] < self.offsets[:, 1], indices, len(self.spans))
+
+    def source_of(self, token: int) -> tuple[Source, int]:
+        """The source of the token at this index, and the offset there of its first character."""
+        index = self.span_indices()[token]
+        if index == len(self.spans):
+            return TEMPLATE, 0
+        span = self.spans[index]
+        return span.source, span.offset + max(int(self.offsets[token, 0]) - span.start, 0)
+
+    def count_by_kind(self) -> Counter[str]:
+        counts = Counter[str]()
+        for index, count in enumerate(np.bincount(self.span_indices()).tolist()):
+            counts[(self.spans[index].source if index < len(self.spans) else TEMPLATE).kind] += count
+        return counts
+
+
+class PromptBuilder:
+    """Safe to call from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        self._guard, self._tool_support = ControlGuard(tokenizer.controls), ToolSupport(template)
+        self._memo = LRUCache[Hashable, tuple[Encoded, int]](_MEMO_BYTES, getsizeof=lambda entry: entry[1])
+        self._memo_lock = threading.Lock()
+
+    def build(self, conversation: Conversation, *, owner: Hashable = None, max_tokens: int = 2**31) -> Prompt:
+        """Runs of text are remembered for each `owner` apart, so that timing tells nothing of others' prompts."""
+        rendered = self._render(conversation)
+        if (fewest := len(rendered) // self._tokenizer.longest_token) > max_tokens:
+            raise PromptTooLongError(fewest, exact=False)
+        text, controls = self._guard.restore(rendered), list(self._guard.find(rendered))
+        if len(controls) > max_tokens:
+            raise PromptTooLongError(len(controls), exact=False)
+        starts = [0, *(stop for _, stop, _ in controls)]
+        stops = [*(start for start, _, _ in controls), len(text)]
+        runs = [
+            (str.__getitem__(text, slice(start, stop)), start > 0) for start, stop in zip(starts, stops, strict=True)
+        ]
+
+        token_ids, offsets = array("i"), []
+        for index, run in enumerate(self._encode(runs, owner)):
+            token_ids += run.token_ids
+            offsets.append(run.offsets + starts[index])
+            if index < len(controls):
+                token_ids.append(controls[index][2])
+                offsets.append(np.array([controls[index][:2]], np.int32))
+        if len(token_ids) > max_tokens:
+            raise PromptTooLongError(len(token_ids))
+        if not token_ids:
+            raise TemplateError("The model's chat template made an empty prompt of the messages.")
+        return Prompt(token_ids, np.concatenate(offsets), rendered.spans)
+
+    def _render(self, conversation: Conversation) -> Traced:
+        trace = self._guard.trace
+        try:
+            tools = [trace(tool, Source("tools", f"tools[{index}]")) for index, tool in enumerate(conversation.tools)]
+            messages = [
+                {
+                    key: value if key == "role" else trace(value, Source(message["role"], f"messages[{index}].{key}"))
+                    for key, value in self._tool_support.parse_arguments(message).items()
+                }
+                for index, message in enumerate(conversation.messages)
+            ]
+            variables = {name: trace(value, TEMPLATE) for name, value in conversation.variables.items()}
+        except RecursionError:
+            raise TemplateError("The messages or tools are nested too deeply.") from None
+        return self._template.render(self._tool_support.fold(messages, tools), tools, variables)
+
+    def _encode(self, runs: list[tuple[str, bool]], owner: Hashable) -> list[Encoded]:
+        with self._memo_lock:
+            known = {run: entry[0] for run in runs if (entry := self._memo.get((owner, run)))}
+        if new := list(dict.fromkeys(run for run in runs if run not in known)):
+            known |= zip(new, self._tokenizer.encode_runs(new), strict=True)
+            with self._memo_lock:
+                for run in new:
+                    size = sys.getsizeof(run[0]) + 12 * len(known[run].token_ids) + _ENTRY_OVERHEAD
+                    if size <= _MEMO_BYTES:
+                        self._memo[owner, run] = known[run], size
+        return [known[run] for run in runs]

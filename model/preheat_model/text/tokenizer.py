@@ -1,0 +1,104 @@
+"""The checkpoint's tokenizer, with control tokens kept apart from text."""
+
+import re
+import secrets
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from preheat_model.checkpoint import Checkpoint
+from preheat_model.errors import LoadError, first_line
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_MARKUP = re.compile(r"<.+>|\[.+\]")  # other added tokens, such as runs of spaces, are ordinary vocabulary
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Control(NamedTuple):
+    """A special token, such as `<|im_start|>`, or added markup that is not special, such as `<think>`."""
+
+    token_id: int
+    is_special: bool
+    strips_left: bool
+    strips_right: bool
+
+
+class Encoded(NamedTuple):
+    token_ids: "array[int]"
+    offsets: NDArray[np.int32]  # [tokens, 2], each token's range of characters
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        definition = checkpoint.read_text("tokenizer.json")
+        try:
+            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise LoadError(f"Cannot read the model's tokenizer.json: {first_line(error)}") from None
+        config = checkpoint.read_json("special_tokens_map.json", required=False)
+        config |= checkpoint.read_json("tokenizer_config.json", required=False)
+        named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
+        self.named_tokens = {name: text if isinstance(text, str) else text["content"] for name, text in named.items()}
+
+        self.controls: dict[str, Control] = {}
+        for token_id, token in tokenizer.get_added_tokens_decoder().items():
+            is_special = token.special or token.content in self.named_tokens.values()
+            if is_special or _MARKUP.fullmatch(token.content):
+                self.controls[token.content] = Control(token_id, is_special, token.lstrip, token.rstrip)
+        self.special_ids = frozenset(control.token_id for control in self.controls.values() if control.is_special)
+        self._added_text = {key: token.content for key, token in tokenizer.get_added_tokens_decoder().items()}
+        self.longest_token = max(map(len, tokenizer.get_vocab()))
+        self.size = tokenizer.get_vocab_size()
+
+        self._is_byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["Ġ"]) == " "
+        self.strips_first_space = not self._is_byte_level
+        self.token_bytes = cache(self._token_bytes)
+
+        # From here on the library reads control strings as ordinary text, and reports untrimmed offsets.
+        tokenizer.add_special_tokens(list(self.controls))
+        tokenizer.encode_special_tokens = True
+        tokenizer.post_processor = None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        # SentencePiece treats the start of a text differently, so a later run is put behind a token of our own.
+        self._anchor = secrets.token_hex(16)
+        tokenizer.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
+
+    def encode_runs(self, runs: Sequence[tuple[str, bool]]) -> list[Encoded]:
+        """Tokenize each (text, whether it follows a control token). No control token comes out."""
+        encodings = self._tokenizer.encode_batch([self._anchor * follows + text for text, follows in runs])
+        return [
+            Encoded(
+                array("i", encoding.ids[follows:]),
+                np.array(encoding.offsets[follows:], np.int32).reshape(-1, 2) - len(self._anchor) * follows,
+            )
+            for encoding, (_, follows) in zip(encodings, runs, strict=True)
+        ]
+
+    def control_id(self, text: str) -> int | None:
+        return self.controls[text].token_id if text in self.controls else None
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """Empty for the ids that pad a model's vocabulary."""
+        if token_id in self._added_text or token_id >= self.size:
+            return self._added_text.get(token_id, "").encode()
+        token: str = self._tokenizer.id_to_token(token_id) or ""
+        if self._is_byte_level:
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace("▁", " ").encode()
+
+
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100."""
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+    return {chr(0x100 + hidden.index(byte) if byte in hidden else byte): bytes([byte]) for byte in range(256)}
+
+
+_BYTE_OF = _byte_alphabet()

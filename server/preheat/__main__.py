@@ -1,0 +1,3 @@
+from preheat.cli.main import app
+
+app(prog_name="preheat")

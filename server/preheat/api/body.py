@@ -1,0 +1,89 @@
+"""Reads a JSON request body into a model, or says which field is wrong."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from preheat.errors import RequestError, TooLargeError
+from preheat.sizes import format_bytes
+
+MAX_BODY_BYTES = 32 << 20
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class WireModel(BaseModel):
+    """Unknown fields are ignored, and a null is the same as leaving the field out."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("must be a JSON object")
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+Body = TypeVar("Body", bound=WireModel)
+
+
+async def read_body(request: Request, model: type[Body]) -> Body:
+    """The content type is not checked, since `curl -d` sends the wrong one."""
+    data, stated_size = bytearray(), int(request.headers.get("content-length", 0))
+    async for chunk in request.stream():
+        data += chunk
+        if max(stated_size, len(data)) > MAX_BODY_BYTES:
+            raise TooLargeError(
+                f"The request body is larger than {format_bytes(MAX_BODY_BYTES)}.", code="body_too_large"
+            )
+    try:
+        text = data.decode("utf-8-sig")
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The request body is not valid JSON: {error}") from None
+    if _ESCAPED_SURROGATE.search(text):
+        _refuse_lone_surrogates(fields)
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        raise invalid(problem["loc"], problem["msg"].removeprefix("Value error, ")) from None
+
+
+def documented(model: type[WireModel]) -> dict[str, Any]:
+    """A route's `openapi_extra`, for a body that `read_body` reads."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict):
+            if "$ref" in node:
+                return inline(definitions[node["$ref"].rpartition("/")[2]])
+            return {key: inline(value) for key, value in node.items()}
+        return list(map(inline, node)) if isinstance(node, list) else node
+
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(schema)}}}}
+
+
+def invalid(location: Sequence[str | int], reason: str) -> RequestError:
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if part != "[key]")
+    path = path.removeprefix(".")
+    return RequestError(f"{path or 'The request body'}: {reason.rstrip('.')}.", param=path or None)
+
+
+def _refuse_lone_surrogates(fields: Any) -> None:
+    pending: list[tuple[tuple[str | int, ...], Any]] = [((), fields)]
+    while pending:
+        location, value = pending.pop()
+        if isinstance(value, str) and _SURROGATE.search(value):
+            raise invalid(location, "holds a lone surrogate, which is not valid Unicode")
+        if isinstance(value, dict):
+            pending += (((*location, key), item) for key, item in value.items())
+            pending += ((location, key) for key in value)
+        elif isinstance(value, list):
+            pending += (((*location, index), item) for index, item in enumerate(value))

@@ -1,0 +1,181 @@
+"""The body of POST /v1/chat/completions."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, field_validator
+
+from preheat.api.body import WireModel, invalid
+from preheat.cache.keys import Scope
+from preheat.chat.request import ChatRequest, drop_billing_header, join_parts
+from preheat_model.sampling.params import MAX_TOP_LOGPROBS
+from preheat_model.text.prompt import Conversation
+
+_ROLES = {"developer": "system", "function": "tool"}
+_SAMPLING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+class Part(WireModel):
+    type: str = "text"
+    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+def _as_json_text(arguments: Any) -> Any:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments or "{}"
+
+
+def _as_list(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+class FunctionCall(WireModel):
+    name: str
+    arguments: Annotated[str, BeforeValidator(_as_json_text)] = "{}"
+
+
+class ToolCall(WireModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(WireModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[Part] | None, BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = None
+    name: str | None = None
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[ToolCall] = []
+    function_call: FunctionCall | None = None
+    tool_call_id: str | None = None
+
+    def neutral(self, index: int) -> dict[str, Any]:
+        role = _ROLES.get(self.role, self.role)
+        if self.content is None and role in ("system", "user"):
+            raise invalid(["messages", index, "content"], "Field required")
+        texts = [
+            self._text_of(part, role, ["messages", index, "content", i]) for i, part in enumerate(self.content or ())
+        ]
+        if texts and role == "system":
+            texts[0] = drop_billing_header(texts[0])
+        calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": [call.model_dump() for call in calls],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {"role": role, "content": join_parts(texts)} | {key: value for key, value in optional.items() if value}
+
+    @staticmethod
+    def _text_of(part: Part, role: str, location: list[str | int]) -> str:
+        if part.text is not None:
+            return part.text
+        if part.type == "text":
+            raise invalid([*location, "text"], "Field required")
+        # An agent sends its tool results again with every turn, so a refusal would end the conversation for good.
+        if role == "tool":
+            return (
+                f"[{'An image' if 'image' in part.type else 'An attachment'} was left out: this model reads only text.]"
+            )
+        raise invalid(location, f"this model reads only text, and cannot take a part of type {part.type[:40]!r}")
+
+
+class StreamOptions(WireModel):
+    include_usage: bool = False
+
+
+class ResponseFormat(WireModel):
+    type: str = "text"
+
+
+class ChatBody(WireModel):
+    model: str = Field(default="", description="Any name is answered by the loaded model.")
+    messages: list[Message] = Field(min_length=1, max_length=16_384)
+    tools: list[dict[str, Any]] = []
+    functions: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    n: int = Field(default=1, ge=1, le=128)
+    stop: Annotated[
+        list[Annotated[str, Field(max_length=1024)]],
+        Field(max_length=64),
+        BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+    ] = []
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str = Field(default="", max_length=1024)
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_k: int | None = Field(default=None, description="Zero or less turns it off.")
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, gt=0, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=4096)
+    seed: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    # A reply that ignored one of these would break the caller's program, so they are refused.
+    response_format: ResponseFormat = ResponseFormat()
+    tool_choice: Any = "auto"
+    function_call: Any = "auto"
+    modalities: list[Literal["text"]] = []
+    audio: Any = None
+    web_search_options: Any = None
+    moderation: Any = None
+
+    @field_validator("tools")
+    @classmethod
+    def _tools_are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        # Left as dicts, because the order of their keys is part of the prompt.
+        for index, tool in enumerate(tools):
+            if not (isinstance(tool.get("function"), dict) and isinstance(tool["function"].get("name"), str)):
+                raise ValueError(f"tool {index} needs a `function` object with a `name`")
+        return tools
+
+    @field_validator("response_format")
+    @classmethod
+    def _plain_text_only(cls, response_format: ResponseFormat) -> ResponseFormat:
+        if response_format.type != "text":
+            raise ValueError("structured output is not supported, only the type 'text'")
+        return response_format
+
+    @field_validator("tool_choice", "function_call")
+    @classmethod
+    def _not_forced(cls, choice: Any) -> Any:
+        if choice not in ("auto", "none"):
+            raise ValueError("a call cannot be forced, so this must be 'auto' or 'none'")
+        return choice
+
+    @field_validator("audio", "web_search_options", "moderation")
+    @classmethod
+    def _absent(cls, _: Any) -> None:
+        raise ValueError("is not supported")
+
+    def neutral(self) -> ChatRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid(["top_logprobs"], "needs `logprobs` to be true")
+        messages = [message.neutral(index) for index, message in enumerate(self.messages)]
+        tools = self.tools or [{"type": "function", "function": function} for function in self.functions]
+        sampling = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        return ChatRequest(
+            conversation=Conversation(messages, tools, self.chat_template_kwargs),
+            sampling=sampling | {"top_logprobs": self.top_logprobs if self.logprobs else None},
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            num_choices=self.n,
+            stop=[stop for stop in self.stop if stop],
+            ignore_eos=self.ignore_eos,
+            scope=Scope(salt=self.cache_salt),
+        )

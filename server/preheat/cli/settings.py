@@ -1,0 +1,101 @@
+"""Every setting, declared once. Each is a flag, a PREHEAT_* variable and a line of a TOML file, in that rank."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from preheat.errors import SettingsError
+
+
+def _parse_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"is not valid JSON ({error})") from None
+
+
+JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="PREHEAT_", env_ignore_empty=True, str_strip_whitespace=True)
+
+    model: str = Field("Qwen/Qwen3-0.6B", min_length=1, description="A Hugging Face name, or a folder.")
+    config: UserPath | None = Field(None, description="A TOML file of settings.")
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
+    api_key: str | None = Field(None, pattern=r"^[!-~]+$", description="The key that clients must send.")
+    generate_api_key: bool = Field(
+        False, description="With no --api-key, use the data folder's key. The first start makes and prints it."
+    )
+    allow_no_key: bool = Field(False, description="Let anyone who can reach the server use it without a key.")
+    data_dir: UserPath = Field(
+        default_factory=lambda: platformdirs.user_data_path("preheat"),
+        description="Where the server keeps what it stores for its users.",
+    )
+    max_queue: int = Field(1024, ge=1, description="The most requests, queued or running. More get a 429.")
+    drain_seconds: float = Field(60, ge=0, description="How long running requests get to finish after SIGTERM.")
+
+    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
+    model_name: str | None = Field(None, description="The name that replies carry. By default, MODEL's.")
+    chat_template: UserPath | None = Field(None, description="A Jinja file to use instead of the model's template.")
+    template_kwargs: JsonObject = Field(
+        {}, description='Default template variables as JSON, such as {"enable_thinking": false}.'
+    )
+    rope_scaling: JsonObject = Field(
+        {}, description='RoPE scaling as JSON, such as {"rope_type": "yarn", "factor": 4}.'
+    )
+    max_context: int | None = Field(
+        None, ge=2, description="The most tokens of prompt and reply. By default, the model's."
+    )
+
+    device: str = Field("auto", description="auto, cpu, cuda, cuda:1, mps, or another torch device.")
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads. By default, one for each usable core.")
+    cache_device: ByteSize | None = Field(None, description="The size of the KV cache on the device, such as 4GiB.")
+    plain_torch: bool = Field(False, description="Use the slow reference back end instead of the tuned kernels.")
+    random_weights: bool = Field(False, description="Make up the weights instead of loading them, for benchmarks.")
+
+
+def load_settings(flags: dict[str, Any]) -> Settings:
+    from_environment = EnvSettingsSource(Settings)()
+    file = flags.get("config") or from_environment.get("config")
+    from_file = _read_settings_file(Path(file).expanduser()) if file else {}
+    try:
+        return Settings(**from_file | from_environment | flags)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if name in flags:
+            where = flag_of(name)
+        else:
+            where = f"PREHEAT_{name.upper()}" if name in from_environment else f"{name} in {file}"
+        reason = "there is no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise SettingsError(f"{where}: {reason.removeprefix('Value error, ')}.") from None
+
+
+def flag_of(name: str) -> str:
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+
+
+def read_text_file(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeError:
+        raise SettingsError(f"Cannot read {file}: save it as UTF-8.") from None
+
+
+def _read_settings_file(file: Path) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(read_text_file(file))
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{file} is not valid TOML: {error}.") from None
+    return {name.lower().replace("-", "_"): value for name, value in settings.items()}

@@ -1,0 +1,51 @@
+"""How much of a prompt fits into one step. The limit is a time, so it suits a laptop and a GPU alike."""
+
+import math
+from collections.abc import Iterator
+
+from preheat.engine.sequence import Sequence
+
+BUSY_STEP_SECONDS = 0.1  # while streams are waiting for their next token
+QUIET_STEP_SECONDS = 0.25  # otherwise: only new arrivals and hang-ups wait
+MIN_WORK = 24  # below this, a step spends its time reading the weights
+
+
+class PrefillBudget:
+    """Work is counted in tokens at position zero. Attention makes each later token cost more."""
+
+    def __init__(self, attention_break_even: float) -> None:
+        self._break_even = attention_break_even
+        self._work_per_second = 0.0
+
+    def work(self, start: int, num_tokens: int) -> float:
+        return num_tokens * (1 + (start + num_tokens / 2) / self._break_even)
+
+    def observe(self, work: float, seconds: float) -> None:
+        """Learn from a step that spent its whole budget."""
+        rate = work / seconds
+        self._work_per_second = (self._work_per_second + rate) / 2 if self._work_per_second else rate
+
+    def share(self, behind: list[Sequence], *, max_tokens: int, busy: bool) -> Iterator[tuple[Sequence, int]]:
+        """Grant tokens to sequences, given oldest first.
+
+        The shortest goes first, so a question does not queue behind a document. Half is held for the oldest,
+        so a document is not starved by questions.
+        """
+        if not behind:
+            return
+        seconds = BUSY_STEP_SECONDS if busy else QUIET_STEP_SECONDS
+        left = min(max(self._work_per_second * seconds, MIN_WORK), max_tokens)
+        oldest = behind[0]
+        held = min(max(left / 2, 1), self.work(oldest.num_scheduled_tokens, oldest.num_tokens_behind))
+        for sequence in sorted(behind, key=lambda sequence: sequence.num_tokens_behind):
+            start, least = sequence.num_scheduled_tokens, 0
+            if sequence is oldest:
+                held, least = 0, 1
+            if num_tokens := min(sequence.num_tokens_behind, max(self._affordable(start, left - held), least)):
+                left -= self.work(start, num_tokens)
+                yield sequence, num_tokens
+
+    def _affordable(self, start: int, work: float) -> int:
+        """The inverse of `work`."""
+        base = self._break_even + start
+        return int(math.sqrt(base**2 + 2 * self._break_even * max(work, 0)) - base)

@@ -1,0 +1,188 @@
+"""The API process's handle on the worker: it submits jobs, routes their events, and restarts a dead worker."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import pickle
+import sys
+from typing import Any, Literal
+
+from preheat.engine.messages import (
+    HEADER_BYTES,
+    Admitted,
+    Cancel,
+    Failed,
+    Job,
+    Load,
+    Ready,
+    Report,
+    Submit,
+    Token,
+    WorkerConfig,
+    frame,
+)
+from preheat.errors import ComputeError, QueueFullError, RequestError, UnavailableError
+from preheat_model.errors import LoadError
+
+logger = logging.getLogger(__name__)
+
+State = Literal["starting", "ready", "restarting", "stopping"]
+_MAX_RESTART_DELAY_SECONDS = 30
+
+
+class Ticket:
+    """A submitted job. Its holder must `close` it."""
+
+    def __init__(self, engine: "Engine", job_id: int) -> None:
+        self._engine, self.job_id = engine, job_id
+        self._events: list[Admitted | Token] = []
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+
+    async def next_events(self) -> list[Admitted | Token]:
+        """All that has arrived since the last call, so a slow reader catches up in one go."""
+        while not self._events:
+            if self._error:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+        events, self._events = self._events, []
+        return events
+
+    def deliver(self, event: Admitted | Token | RequestError) -> None:
+        if isinstance(event, RequestError):
+            self._error = event
+        else:
+            self._events.append(event)
+        self._changed.set()
+
+    def stop_choice(self, choice: int) -> None:
+        self._engine.cancel(Cancel(self.job_id, choice))
+
+    def close(self) -> None:
+        self._engine.cancel(Cancel(self.job_id))
+
+
+class Engine:
+    def __init__(self, config: WorkerConfig, *, max_jobs: int) -> None:
+        self._config, self._max_jobs = config, max_jobs
+        self._process: asyncio.subprocess.Process | None = None
+        self._tickets: dict[int, Ticket] = {}
+        self._job_ids = itertools.count()
+        self.state: State = "starting"
+        self.info: Ready | None = None
+        self.load = Load()
+        self.num_computed_tokens = self.num_preemptions = self.num_restarts = 0
+
+    @property
+    def num_jobs(self) -> int:
+        return len(self._tickets)
+
+    def require_info(self) -> Ready:
+        if self.state != "ready" or self.info is None:
+            raise UnavailableError(f"The model is {self.state}. Try again shortly.", code="model_not_ready")
+        return self.info
+
+    def check_accepting(self) -> Ready:
+        info = self.require_info()
+        if self.num_jobs >= self._max_jobs:
+            message = f"The queue is full ({self._max_jobs} requests). Try again shortly."
+            raise QueueFullError(message, code="rate_limit_exceeded")
+        return info
+
+    def submit(self, job: Job) -> Ticket:
+        self.check_accepting()
+        ticket = Ticket(self, next(self._job_ids))
+        self._tickets[ticket.job_id] = ticket
+        self._send(Submit(ticket.job_id, job))
+        return ticket
+
+    def cancel(self, command: Cancel) -> None:
+        if command.job_id in self._tickets:
+            self._send(command)
+            if command.choice is None:
+                del self._tickets[command.job_id]
+
+    async def spawn(self) -> None:
+        """Start a worker. It loads the model while the caller does other things."""
+        pipe = asyncio.subprocess.PIPE
+        command = [sys.executable, "-P", "-m", "preheat.engine.worker"]  # -P: import nothing from the current folder
+        self._process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=1 << 20)
+        self._send(self._config)
+
+    async def wait_until_ready(self) -> Ready:
+        message = await self._receive()
+        if not isinstance(message, Ready):
+            status = await self._reap()
+            hint = " It may have run out of memory." if status == -9 else ""
+            raise message or LoadError(f"The worker exited with status {status} while loading the model.{hint}")
+        self.info, self.state = message, "ready"
+        return message
+
+    async def supervise(self) -> None:
+        """Route events and replace a worker that dies, until cancelled."""
+        while True:
+            while report := await self._receive():
+                self._route(report)
+            self.state, self.load = "restarting", Load()
+            self.fail_all("The worker stopped and is being restarted. Try again.")
+            logger.error("The worker exited with status %s. Restarting it.", await self._reap())
+            self.num_restarts += 1
+            await self._restart()
+
+    def fail_all(self, reason: str) -> None:
+        for ticket in list(self._tickets.values()):
+            ticket.deliver(UnavailableError(reason, code="worker_stopped"))
+            ticket.close()
+
+    async def stop(self) -> None:
+        self.state = "stopping"
+        await self._reap()
+
+    async def _restart(self) -> None:
+        for attempt in itertools.count():
+            try:
+                await self.spawn()
+                await self.wait_until_ready()
+            except (LoadError, OSError) as error:
+                logger.error("The restart failed: %s", error)
+                await asyncio.sleep(min(2**attempt, _MAX_RESTART_DELAY_SECONDS))
+            else:
+                logger.info("The worker is back.")
+                return
+
+    def _route(self, report: Report) -> None:
+        self.load = report.load
+        self.num_computed_tokens += report.num_computed_tokens
+        self.num_preemptions += report.num_preemptions
+        for event in report.events:
+            if ticket := self._tickets.get(event.job_id):
+                ticket.deliver(ComputeError(event.reason, code="not_finite") if isinstance(event, Failed) else event)
+
+    def _send(self, message: object) -> None:
+        if self._process and self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(frame(message))
+
+    async def _receive(self) -> Any:
+        """None once the worker has gone."""
+        assert self._process
+        assert self._process.stdout
+        read = self._process.stdout.readexactly
+        try:
+            return pickle.loads(await read(int.from_bytes(await read(HEADER_BYTES))))
+        except asyncio.IncompleteReadError:
+            return None
+
+    async def _reap(self) -> int | None:
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        assert process.stdin
+        process.stdin.close()
+        try:
+            return await asyncio.wait_for(process.wait(), 5)
+        except TimeoutError:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            return await process.wait()

@@ -1,0 +1,67 @@
+"""The worker process. It talks on its standard input and output, and exits when the input closes."""
+
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from queue import SimpleQueue
+from typing import Any
+
+from preheat.engine.messages import HEADER_BYTES, frame
+from preheat.logs import configure_logging
+from preheat_model.errors import LoadError, first_line
+
+
+def main() -> None:
+    # Ctrl-C and service managers signal both processes. The API process decides when the work is done.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    output = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a library that prints must not corrupt the messages
+    configure_logging()
+
+    def send(message: object) -> None:
+        output.write(frame(message))
+        output.flush()
+
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_read_until_closed, args=(inbox,), daemon=True).start()
+
+    # Only now, so that a parent's death is noticed during these slow imports too.
+    import torch
+
+    from preheat.engine.loading import load
+    from preheat.engine.loop import StepLoop
+
+    with torch.inference_mode():
+        try:
+            runner, scheduler, ready = load(inbox.get())
+        except LoadError as error:
+            send(error)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            send(LoadError(f"Too little memory to load the model: {first_line(error)}"))
+        else:
+            gc.freeze()  # or every full collection would walk torch's objects in the middle of a stream
+            send(ready)
+            StepLoop(scheduler, runner).serve(inbox, send)
+
+
+def _read_until_closed(inbox: SimpleQueue[Any]) -> None:
+    try:
+        while header := sys.stdin.buffer.read(HEADER_BYTES):
+            inbox.put(pickle.loads(sys.stdin.buffer.read(int.from_bytes(header))))
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BrokenPipeError:
+        pass  # the parent died first
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # without waiting for threads that a failure may have left spinning

@@ -1,0 +1,43 @@
+"""What can go wrong with a request. Each dialect puts these into its own error shape."""
+
+from preheat_model.errors import PreheatError
+
+
+class SettingsError(PreheatError):
+    """The server cannot start as it was told to."""
+
+
+class RequestError(PreheatError):
+    status = 400
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+class UnauthorizedError(RequestError):
+    status = 401
+
+
+class ForbiddenError(RequestError):
+    status = 403
+
+
+class TooLargeError(RequestError):
+    status = 413
+
+
+class QueueFullError(RequestError):
+    status = 429
+
+
+class ComputeError(RequestError):
+    """The model failed on this request, and would again."""
+
+    status = 500
+
+
+class UnavailableError(RequestError):
+    """The worker is not running. A retry may succeed."""
+
+    status = 503
