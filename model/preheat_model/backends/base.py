@@ -16,6 +16,8 @@ from preheat_model.batch import PAGE_SIZE, Batch, Chunk
 from preheat_model.config import ModelConfig
 from preheat_model.rope import rotation_table
 
+Upload = Callable[[NDArray[Any]], Tensor]
+
 
 class Matrix(NamedTuple):
     """A projection's weights, in the layout of the back end that loaded them."""
@@ -109,7 +111,7 @@ class Backend(ABC):
     # A step
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
-        """Do the compiling now, so that no request waits for it. This leaves rubbish in page 0."""
+        """Do the compiling now, so that no request waits for it. This leaves rubbish in the first four pages."""
         self.run(compute, Batch.of([Chunk(0, 1, [0])]), torch.zeros(1, dtype=torch.int64, device=self.device))
 
     @abstractmethod

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from preheat_model.backends.base import Upload
 from preheat_model.sampling.params import SamplingParams
-from preheat_model.sampling.penalties import Upload
 
 _FIRST_CANDIDATES = 256
 
@@ -32,7 +32,7 @@ def _rank_floor(probabilities: Tensor, top_k: np.ndarray, top_p: np.ndarray, upl
     count = min(max(top_k.max(), _FIRST_CANDIDATES if unbounded.any() else 1), vocab_size)
     k, p = upload(top_k)[:, None], upload(top_p)[:, None]
     while True:
-        ranked = probabilities.topk(count).values  # [rows, count]
+        ranked = _largest(probabilities, count)  # [rows, count]
         mass = ranked.cumsum(1)
         wanted = p * mass.gather(1, (k - 1).clamp(min=0)).where(k > 0, 1)
         if count == vocab_size or not unbounded.any() or not (mass[:, -1:] < wanted)[upload(unbounded)].any():
@@ -40,3 +40,9 @@ def _rank_floor(probabilities: Tensor, top_k: np.ndarray, top_p: np.ndarray, upl
         count = min(count * 16, vocab_size)
     last = (mass < wanted).sum(1, keepdim=True).where(p < 1, k - 1).clamp(0, count - 1)
     return ranked.gather(1, last).where((k > 0) | (p < 1), 0)
+
+
+def _largest(probabilities: Tensor, count: int) -> Tensor:
+    if probabilities.is_cpu:  # NumPy's selection and sort are vectorised, and several times as fast as torch's
+        return torch.from_numpy(np.sort(np.partition(probabilities.numpy(), -count)[:, -count:])).flip(1)
+    return probabilities.topk(count).values

@@ -27,10 +27,12 @@ class SamplingParams:
 
     @classmethod
     def of_checkpoint(cls, generation_config: Mapping[str, Any]) -> Self:
-        stated = {
+        stated: dict[str, Any] = {
             name: generation_config[name] for name in _CHECKPOINT_FIELDS if generation_config.get(name) is not None
         }
-        return cls(**stated | ({"temperature": 0} if generation_config.get("do_sample") is False else {}))
+        if generation_config.get("do_sample") is False:
+            stated["temperature"] = 0
+        return cls(**stated)
 
     @property
     def is_greedy(self) -> bool:

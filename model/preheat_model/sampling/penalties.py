@@ -1,15 +1,14 @@
 """Changes to single logits: biases, and penalties on tokens that have occurred."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from preheat_model.backends.base import Upload
 from preheat_model.sampling.params import Draw
-
-Upload = Callable[[NDArray[Any]], Tensor]
 
 
 def penalize(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Tensor:

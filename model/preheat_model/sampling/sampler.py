@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from preheat_model.backends.base import Upload
 from preheat_model.sampling.filters import filter_probabilities
 from preheat_model.sampling.params import DRAW_BITS, MAX_TOP_LOGPROBS, Draw, Logprobs, Sample
-from preheat_model.sampling.penalties import Upload, penalize
+from preheat_model.sampling.penalties import penalize
 
 
 class Samples:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -66,13 +66,13 @@ class _TracingGenerator(CodeGenerator):
 
 class _Environment(ImmutableSandboxedEnvironment):
     code_generator_class = _TracingGenerator
-    concat = staticmethod(traced.concat)  # type: ignore[assignment]
+    concat = staticmethod(traced.concat)
 
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks text for training. Here it only passes its body through."""
 
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno

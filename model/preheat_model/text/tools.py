@@ -1,4 +1,4 @@
-"""Fits tools and tool calls to what a template can show. Where it would drop them, they go in as ChatML's usual text."""
+"""Fits tools and tool calls to what a template can show. What it would drop goes in as ChatML's usual text."""
 
 import json
 from collections.abc import Sequence

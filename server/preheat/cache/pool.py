@@ -51,7 +51,7 @@ class PagePool:
         lease.root.num_users += 1
         for node in match.whole:
             self._hold(node)
-        if match.partial in self._idle:
+        if match.partial and match.partial in self._idle:
             self._idle.move_to_end(match.partial)
         self.grow(lease, num_tokens)
         if match.partial:
@@ -84,7 +84,7 @@ class PagePool:
             node = after if after and after.tokens.startswith(tokens) else None
             if node is None:
                 node = self.index.insert(parent, tokens, lease.pages[place])
-                if before in self._idle and tokens.startswith(before.tokens):
+                if before and before in self._idle and tokens.startswith(before.tokens):
                     self._freed.append(self._evict(before))
             elif stop - start < PAGE_SIZE:
                 return

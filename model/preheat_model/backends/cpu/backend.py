@@ -29,7 +29,7 @@ class CpuBackend(Backend):
     def __init__(self, config: ModelConfig, num_threads: int) -> None:
         super().__init__(config, torch.device("cpu"), torch.bfloat16, kv_dtype=torch.float16)
         self._num_threads = num_threads
-        self._helpers = ThreadPoolExecutor(num_threads, "kernel")
+        self._helpers = ThreadPoolExecutor(max(num_threads - 1, 1), "kernel")
         self._packer = packing.Packer()
         self._buffers: dict[tuple[str, int, bool], Tensor] = {}
         self._recording: list[tuple[int, ...]] = []
@@ -141,7 +141,8 @@ class CpuBackend(Backend):
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
         queries = self._buffer("queries", self.config.num_heads * self.config.head_dim)
-        return self._emit(Op.ROTATE, qkv, queries, *norms or (), kv=self.kv[layer])
+        query_norm, key_norm = norms or (None, None)
+        return self._emit(Op.ROTATE, qkv, queries, query_norm, key_norm, self.kv[layer])
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
         attended = self._buffer("attended", packing.padded(queries.shape[1]))

@@ -104,7 +104,7 @@ def _count_strips(op: Instruction) -> int:
 
 @inline
 def count_projection_tasks(op: Instruction, num_rows: int) -> int:
-    return _count_strips(op) * -(-num_rows // ROW_BLOCK)
+    return int(_count_strips(op) * -(-num_rows // ROW_BLOCK))
 
 
 @kernel

@@ -66,7 +66,7 @@ def interleave(gate_up: Tensor) -> Tensor:
     both = gate_up.view(2, len(gate_up) // 2, -1)
     if excess := -both.shape[1] % STRIP:
         both = functional.pad(both, (0, 0, 0, excess))
-    return both.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, *gate_up.shape[1:])
+    return both.view(2, -1, LANES, both.shape[2]).transpose(0, 1).reshape(-1, *gate_up.shape[1:])
 
 
 class Packer:
@@ -116,13 +116,13 @@ def _pack(weights: NDArray[np.uint16], depth: int, address: int) -> NDArray[np.i
     """Fill the zeroed panels at `address`, and return their corrections. Padding gets a scale or an input of zero."""
     tops, num_small = np.zeros(len(weights), np.uint16), 0
     for output, row in enumerate(weights):
-        top = np.uint16(0)
+        highest = np.uint16(0)
         for k in range(len(row)):
-            top = max(top, np.uint16(row[k] & _EXPONENT))
-        floor = _exact_floor(np.int64(top))
+            highest = max(highest, np.uint16(row[k] & _EXPONENT))
+        floor = _exact_floor(np.int64(highest))
         for k in range(len(row)):
             num_small += np.uint16(row[k] & _EXPONENT) < floor
-        tops[output] = top
+        tops[output] = highest
 
     corrections = np.empty(num_small, np.int64)
     cursor = np.int64(corrections.ctypes.data)
@@ -137,7 +137,7 @@ def _pack(weights: NDArray[np.uint16], depth: int, address: int) -> NDArray[np.i
         for k in range(len(row)):
             code = np.int64(row[k]) - top + _ONE
             if row[k] & _EXPONENT < floor:
-                code = _SMALLEST
+                code = np.int64(_SMALLEST)
                 int32s(cursor)[0] = k * LANES + lane
                 floats(cursor)[1] = from_bfloat16(row[k]) / scale - float32(2.0**-15)
                 cursor += 8

@@ -1,0 +1,68 @@
+"""Small checkpoints, saved by transformers, and ways to run them."""
+
+import shutil
+
+import torch
+import transformers
+
+from preheat_model.batch import Batch, Chunk, pages_for
+from preheat_model.checkpoint import Checkpoint
+from preheat_model.config import ModelConfig
+from preheat_model.decoder import Decoder
+from preheat_model.weights import StoredWeights
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = {
+    "vocab_size": 203,
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+
+
+def random_model(family, **overrides):
+    """In float32, with values that bfloat16 holds. Norms and biases are random too, so that a missing one shows."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **TINY | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data = (torch.randn_like(parameter) * 0.15 + ("norm" in name)).bfloat16().float()
+    return model
+
+
+def save_tiny_qwen3(source, folder):
+    model = random_model("qwen3", vocab_size=151_936, hidden_size=32, head_dim=16, tie_word_embeddings=True)
+    model.bfloat16().save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+    return folder
+
+
+def load_decoder(folder, make_backend, *, num_pages=160, max_context=1024):
+    checkpoint = Checkpoint(folder)
+    config = ModelConfig.parse(checkpoint.read_json("config.json"))
+    decoder = Decoder(config, StoredWeights(checkpoint), make_backend(config))
+    decoder.backend.allocate(num_pages, max_context)
+    return decoder
+
+
+def run(decoder, *pieces):
+    """Logits for one step of (token ids, chunk) pieces."""
+    token_ids = torch.cat([ids[chunk.start : chunk.stop] for ids, chunk in pieces])
+    batch = Batch.of([chunk for _, chunk in pieces])
+    return decoder.forward(batch, token_ids.to(decoder.backend.device)).to("cpu", copy=True)
+
+
+def all_logits(decoder, token_ids, *, step=64, pages=None):
+    pages = pages or range(pages_for(len(token_ids)))
+    stops = [min(start + step, len(token_ids)) for start in range(0, len(token_ids), step)]
+    chunks = [Chunk(start, stop, pages, stop - start) for start, stop in zip([0, *stops], stops, strict=False)]
+    return torch.cat([run(decoder, (token_ids, chunk)) for chunk in chunks])
+
+
+def mean_kl(expected_logits, logits):
+    expected, actual = expected_logits.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return (expected.exp() * (expected - actual)).sum(-1).mean().item()
