@@ -41,7 +41,9 @@ def cuda_backend(dtype):
         def record(self, step):
             return step
 
-    return lambda config: (cuda.CudaBackend if GPU else Interpreted)(config, torch.device("cuda" if GPU else "cpu"), dtype)
+    return lambda config: (cuda.CudaBackend if GPU else Interpreted)(
+        config, torch.device("cuda" if GPU else "cpu"), dtype
+    )
 
 
 def random_sequences(lengths):
@@ -113,6 +115,8 @@ def test_cuda_decoding_in_padded_graphs(folder, dtype):
     expected = expected_logits(folder, sequences).split([len(ids) for ids in sequences])
     # The batch shrinks, so a padding row that kept its old slot would spoil a sequence that comes back.
     for left, members in ((3, [0, 1, 2]), (2, [0, 1]), (1, [0]), (2, [2]), (1, [2, 1])):
-        pieces = [(sequences[i], Chunk(len(sequences[i]) - left, len(sequences[i]) - left + 1, tables[i])) for i in members]
+        pieces = [
+            (sequences[i], Chunk(len(sequences[i]) - left, len(sequences[i]) - left + 1, tables[i])) for i in members
+        ]
         wanted = torch.stack([expected[i][-left] for i in members])
         assert (run(decoder, *pieces) - wanted).norm() / wanted.norm() < (1e-4 if dtype == torch.float32 else 5e-2)

@@ -32,7 +32,9 @@ def through_the_kernels(weight, operation, rows_at_once):
 @pytest.mark.parametrize(("operation", "rows_at_once"), [("embed", 8), ("project", 1), ("project", 4), ("project", 32)])
 def test_weights_of_every_size_survive(operation, rows_at_once):
     torch.manual_seed(0)
-    weight = torch.randn(SIZE, SIZE) * 2.0 ** torch.randint(-26, 1, (SIZE, SIZE)) * 2.0 ** torch.randint(-40, 40, (SIZE, 1))
+    weight = (
+        torch.randn(SIZE, SIZE) * 2.0 ** torch.randint(-26, 1, (SIZE, SIZE)) * 2.0 ** torch.randint(-40, 40, (SIZE, 1))
+    )
     weight[3], weight[5, ::2], weight[7, 1:] = 0, 0, 0
     weight = weight.bfloat16().float()
     unpacked, largest = through_the_kernels(weight, operation, rows_at_once), weight.abs().amax(1, keepdim=True)

@@ -1,6 +1,7 @@
 """Small checkpoints, saved by transformers, and ways to run them."""
 
 import shutil
+from itertools import pairwise
 
 import torch
 import transformers
@@ -66,3 +67,20 @@ def all_logits(decoder, token_ids, *, step=64, pages=None):
 def mean_kl(expected_logits, logits):
     expected, actual = expected_logits.double().log_softmax(-1), logits.double().log_softmax(-1)
     return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+
+
+def save_scripted_qwen3(tokenizer_folder, folder, script, poison):
+    """A model that answers each token of `script` with the next, and turns to NaN when it reads `poison`."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
+    token_ids = tokenizer.encode(script)
+    assert len(set(token_ids)) == len(token_ids)
+    model = random_model("qwen3", vocab_size=151_936, hidden_size=32, head_dim=16)
+    for name, parameter in model.named_parameters():
+        parameter.data.fill_("norm" in name)
+    for step, (current, following) in enumerate(pairwise(token_ids)):
+        model.model.embed_tokens.weight.data[current, step] = 1
+        model.lm_head.weight.data[following, step] = 10
+    model.model.embed_tokens.weight.data[tokenizer.encode(poison)] = float("nan")
+    model.bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -33,7 +33,11 @@ def compile_instead_of_launching(kernel, *arguments, grid, warmup, **options):
         seen.add(key)
         source = ASTSource(kernel, signature, constants, attributes)
         compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
-        facts = {"cubin": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared, "mma": "mma" in compiled.asm["ptx"]}
+        facts = {
+            "cubin": len(compiled.asm["cubin"]),
+            "shared": compiled.metadata.shared,
+            "mma": "mma" in compiled.asm["ptx"],
+        }
         print(json.dumps({"name": kernel.__name__} | facts))
 
 

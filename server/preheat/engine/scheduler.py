@@ -54,7 +54,7 @@ class Scheduler:
     def submit(self, job_id: int, job: Job) -> None:
         """The prompt and `max_tokens` together must fit into the pool."""
         key = root_key(self._model_key, job.scope)
-        self._jobs[job_id] = [Sequence(job_id, job, choice, key, job.prompt[:]) for choice in range(job.num_choices)]
+        self._jobs[job_id] = [Sequence(job_id, job, choice, key, job.prompt) for choice in range(job.num_choices)]
         self._never_admitted.add(job_id)
         self.waiting += self._jobs[job_id]
 
@@ -162,6 +162,7 @@ class Scheduler:
         return None
 
     def _start(self, sequence: Sequence, num_cached: int) -> None:
+        sequence.token_ids = sequence.token_ids[:]  # until now, a job's choices shared one array
         sequence.num_scheduled_tokens = sequence.num_computed_tokens = num_cached
         self.running.append(sequence)
         if sequence.job_id in self._never_admitted:

@@ -1,0 +1,39 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+
+.PHONY: run test lint format check-install benchmark
+
+run: .venv/installed
+	$(BIN)/preheat serve "$(MODEL)" $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+check-install: .venv/installed
+	bash tests/check_install.sh $(BIN)/python
+
+benchmark: .venv/installed-dev
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	touch $@ .venv/installed

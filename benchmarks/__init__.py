@@ -1,0 +1,1 @@
+"""Timings through HTTP, of Preheat and of any other OpenAI-compatible server."""

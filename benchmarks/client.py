@@ -1,0 +1,49 @@
+"""Times one streamed, greedy chat completion."""
+
+import json
+import time
+from typing import NamedTuple
+
+import httpx
+
+Messages = list[dict[str, str]]
+
+
+class Timing(NamedTuple):
+    text: str
+    first_token_seconds: float
+    decode_seconds: float
+    output_tokens: int
+
+
+class Client:
+    def __init__(self, http: httpx.AsyncClient, model: str) -> None:
+        self._http, self._model = http, model
+
+    async def time(self, messages: Messages, max_tokens: int) -> Timing:
+        request = {
+            "model": self._model,
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        pieces, arrivals, output_tokens = [], [], 0
+        sent_at = time.perf_counter()
+        async with self._http.stream("POST", "chat/completions", json=request) as response:
+            async for line in response.raise_for_status().aiter_lines():
+                event = json.loads(line[5:]) if line.startswith("data: {") else {}
+                if "error" in event:
+                    raise RuntimeError(event["error"])
+                if event.get("usage"):
+                    output_tokens = event["usage"]["completion_tokens"]
+                if event.get("choices") and (piece := event["choices"][0]["delta"].get("content")):
+                    pieces.append(piece)
+                    arrivals.append(time.perf_counter())
+        arrivals.append(time.perf_counter())
+        return Timing("".join(pieces), arrivals[0] - sent_at, arrivals[-1] - arrivals[0], output_tokens)
+
+
+def said_by(role: str, text: str) -> Messages:
+    return [{"role": role, "content": text}]

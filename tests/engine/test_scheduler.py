@@ -1,0 +1,185 @@
+import random
+from array import array
+from types import SimpleNamespace
+
+import pytest
+
+from preheat.cache.keys import Scope, digest_fields, root_key
+from preheat.engine.budget import BUSY_STEP_SECONDS, PrefillBudget
+from tests.support.simulation import POISON, STOP, Simulation, expected_output
+
+
+def text(length, seed=0):
+    return [100 + seed, *random.Random(seed).choices(range(10, 90), k=length - 1)]
+
+
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
+def overlap(request):
+    return request.param
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap):
+    rng = random.Random(seed)
+    simulation = Simulation(rng.choice([9, 12, 20, 60]), overlap=overlap, max_sequences=rng.choice([2, 8]))
+    stems, cancelled = [[0]], set()
+    for _ in range(150):
+        action = rng.random()
+        if action < 0.3:
+            stem = rng.choice(stems)
+            prompt = (
+                stem[: rng.choice([len(stem), rng.randint(1, len(stem))])]
+                + rng.choices(range(3), k=rng.choice([0, 1, 20]))
+            )[:100]
+            if rng.random() < 0.04:
+                prompt[rng.randrange(len(prompt))] = POISON
+            options = {"n": rng.choice([1, 1, 3]), "stops": rng.choice([(), (STOP,)]), "penalty": rng.random() < 0.1}
+            job_id = simulation.submit(
+                prompt, rng.randint(1, 44), scope=Scope(salt=rng.choice(["", "", "x"])), **options
+            )
+            if POISON not in prompt:
+                stems.append(prompt + expected_output(simulation.jobs[job_id], 0))
+        elif action < 0.38 and simulation.jobs:
+            job_id = rng.randrange(max(len(simulation.jobs) - 6, 0), len(simulation.jobs))
+            simulation.cancel(job_id, rng.choice([None, 0]))
+            cancelled.add(job_id)
+        else:
+            simulation.step()
+    simulation.drain()
+
+    assert simulation.pool.num_available == simulation.pool.num_pages
+    for job_id, job in enumerate(simulation.jobs):
+        assert job_id in cancelled or (job_id in simulation.failed) == (POISON in job.prompt)
+        assert simulation.cached.get(job_id, 0) < len(job.prompt)
+        for choice in range(job.num_choices):
+            output, expected = simulation.outputs[job_id, choice], expected_output(job, choice)
+            if job_id in cancelled or job_id in simulation.failed:
+                assert output == expected[: len(output)]
+            else:
+                assert output == expected
+                assert (job_id, choice) in simulation.finished
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_hits_are_exact_to_the_token(seed, overlap):
+    rng, simulation, stored = random.Random(seed), Simulation(400, overlap=overlap), [[]]
+    for _ in range(25):
+        stem = rng.choice(stored)
+        prompt = stem[: rng.randint(0, len(stem))] + rng.choices(range(3), k=rng.randint(1, 20))
+        longest = max(next(n for n in range(len(prompt), -1, -1) if old[:n] == prompt[:n]) for old in stored)
+        before = simulation.num_computed_tokens
+        cached = simulation.run(prompt, 5)
+        assert cached == min(longest, len(prompt) - 1)
+        assert simulation.num_computed_tokens - before == len(prompt) - cached + 4
+        stored.append(prompt + expected_output(simulation.jobs[-1], 0)[:-1])  # the last token never runs
+
+
+@pytest.mark.parametrize("shared", [1, 16, 75])
+def test_requests_that_arrive_together_compute_their_prefix_once(shared, overlap):
+    simulation = Simulation(overlap=overlap)
+    for seed in range(1, 5):
+        simulation.submit(text(shared) + text(10, seed), 1)
+    simulation.drain()
+    assert list(simulation.cached.values()) == [0, shared, shared, shared]
+    assert simulation.num_computed_tokens == shared + 4 * 10
+
+
+def test_a_waiter_takes_over_from_a_cancelled_leader():
+    simulation = Simulation()
+    leader, *waiters = (simulation.submit(text(200), 1) for _ in range(3))
+    simulation.step()
+    done = simulation.num_computed_tokens
+    assert list(simulation.cached) == [leader]
+    simulation.cancel(leader)
+    simulation.drain()
+    assert [simulation.cached[waiter] for waiter in waiters] == [done, 199]
+    assert simulation.num_computed_tokens == 201
+
+
+def test_choices_share_one_prompt(overlap):
+    simulation = Simulation(overlap=overlap)
+    assert simulation.run(text(70), 1, n=12) == 0
+    assert simulation.num_computed_tokens == 70 + 11
+    assert simulation.pool.num_pages - simulation.pool.num_free == 5
+
+
+def test_two_chats_store_their_opening_once():
+    simulation = Simulation(14)
+    chats = [text(96) + text(20, seed) for seed in (1, 2)]
+    assert [simulation.run(chat, 1) for chat in chats * 2] == [0, 96, 115, 115]
+    assert simulation.pool.num_pages - simulation.pool.num_free == 6 + 2 * 2
+
+
+def test_the_longest_idle_prompt_is_evicted_from_its_end():
+    simulation = Simulation(10)
+    for seed in (1, 2, 1):
+        simulation.run(text(64, seed), 1)
+    simulation.run(text(64, 3), 1)
+    stored = [
+        simulation.pool.index.match(root_key(b"model", Scope()), array("i", text(64, seed))) for seed in (1, 2, 3)
+    ]
+    assert [match.num_tokens for match in stored] == [64, 32, 64]
+
+
+def test_preemption_changes_neither_the_answer_nor_the_cached_count(overlap):
+    simulation = Simulation(8, overlap=overlap)
+    jobs = [simulation.submit(text(20, seed), 100) for seed in range(3)]
+    simulation.drain()
+    assert simulation.num_preemptions > 0
+    assert simulation.cached == dict.fromkeys(jobs, 0)
+    assert [simulation.outputs[job, 0] for job in jobs] == [expected_output(job, 0) for job in simulation.jobs]
+
+
+def test_a_job_may_fill_the_whole_pool(overlap):
+    simulation = Simulation(4, overlap=overlap)
+    assert [simulation.run(text(length), 64 - length) for length in (40, 63, 63)] == [0, 40, 62]
+
+
+def test_scopes_share_nothing():
+    simulation = Simulation()
+    scopes = [Scope(), Scope("a", ""), Scope("", "a"), Scope("ab", "c"), Scope("a", "bc")]
+    assert [simulation.run(text(40), scope=scope) for scope in scopes * 2] == [0] * 5 + [39] * 5
+    assert digest_fields(a="b", c="") != digest_fields(a="", c="b") != digest_fields(a="bc")
+    assert root_key(b"one model", Scope()) != root_key(b"another", Scope())
+
+
+def test_evicted_scopes_are_forgotten():
+    simulation = Simulation(4)
+    for salt in range(50):
+        simulation.run(text(20), scope=Scope(salt=str(salt)))
+    assert len(simulation.pool.index.roots) <= 4
+
+
+def test_kv_that_is_not_finite_is_never_served(overlap):
+    simulation = Simulation(overlap=overlap)
+    prompt = [*text(50), POISON, *text(50, 1)]
+    jobs = {simulation.submit(prompt), simulation.submit(prompt)}
+    simulation.drain()
+    assert simulation.failed == jobs
+    assert simulation.run(prompt) <= 50
+
+
+def test_a_stream_and_a_question_get_past_long_prompts(overlap):
+    simulation = Simulation(400, overlap=overlap)
+    stream = simulation.submit(text(5), 200)
+    simulation.step()
+    documents = [simulation.submit(text(900, seed), 1) for seed in (1, 2, 3)]
+    question = simulation.submit(text(20, 4), 1)
+    for _ in range(5):
+        simulation.step()
+    assert (question, 0) in simulation.finished
+    assert len(simulation.outputs[stream, 0]) == 6
+    assert max(len(step.token_ids) for step in simulation.runner.steps) <= 25
+    for seed in range(5, 105):  # and a flood of questions does not starve the oldest document
+        simulation.submit(text(24, seed), 1)
+        simulation.step()
+    assert (documents[0], 0) in simulation.finished
+
+
+@pytest.mark.parametrize(("rate", "position", "expected"), [(1000, 0, 97), (1000, 6000, 24), (50_000, 0, 2898)])
+def test_the_budget_is_a_time(rate, position, expected):
+    budget = PrefillBudget(attention_break_even=2000)
+    budget.observe(rate, 1.0)
+    document = SimpleNamespace(num_scheduled_tokens=position, num_tokens_behind=10**5)
+    assert list(budget.share([document], max_tokens=8192, busy=True)) == [(document, expected)]
+    assert budget.work(position, expected) <= rate * BUSY_STEP_SECONDS < budget.work(position, expected + 1)

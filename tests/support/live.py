@@ -1,0 +1,93 @@
+"""A real `preheat serve` process."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+COMMAND = [sys.executable, "-m", "preheat", "serve"]
+
+
+def environment(**extra):
+    return {name: value for name, value in os.environ.items() if not name.startswith("PREHEAT_")} | extra
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+class LiveServer:
+    def __init__(self, *arguments, api_key="unused"):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        with self._log.open("w") as log:
+            command = [*COMMAND, "--port", "0", "--device", "cpu", *map(str, arguments)]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment())
+        wait_for(lambda: "curl" in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"at (http://\S+)/v1", self.log)[1]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=120)
+        self.http = httpx.Client(base_url=self.url, timeout=120)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.http.close()
+        self.client.close()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def worker(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    def ask(self, messages, **options):
+        """Greedy and short unless told otherwise. Options that the SDK does not know go into the body."""
+        options = {"temperature": 0, "max_tokens": 12} | options
+        extra = {name: options.pop(name) for name in _NOT_IN_THE_SDK if name in options}
+        messages = user(messages) if isinstance(messages, str) else messages
+        return self.client.chat.completions.create(model="any", messages=messages, extra_body=extra, **options)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return next(sample.value for sample in samples if sample.name == f"preheat_{name}" and sample.labels == labels)
+
+
+_NOT_IN_THE_SDK = ("cache_salt", "ignore_eos", "top_k", "min_p", "repetition_penalty", "chat_template_kwargs")
+
+
+def cached(reply):
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+def answer(reply):
+    """Text and logprobs, to be compared bit for bit."""
+    return [(choice.message.content, choice.logprobs) for choice in reply.choices]
+
+
+def streamed_text(chunks):
+    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
