@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import httpx
@@ -43,6 +45,16 @@ class Client:
                     arrivals.append(time.perf_counter())
         arrivals.append(time.perf_counter())
         return Timing("".join(pieces), arrivals[0] - sent_at, arrivals[-1] - arrivals[0], output_tokens)
+
+
+@asynccontextmanager
+async def connected(base_url: str) -> AsyncIterator[Client]:
+    """A client for a server that has answered one short request."""
+    no_reuse = httpx.Limits(max_keepalive_connections=0)  # some servers drop a connection as it is reused
+    async with httpx.AsyncClient(base_url=base_url, timeout=None, limits=no_reuse) as http:
+        client = Client(http, (await http.get("models")).raise_for_status().json()["data"][0]["id"])
+        await client.time(said_by("user", "Hello"), 4)
+        yield client
 
 
 def said_by(role: str, text: str) -> Messages:

@@ -6,26 +6,20 @@ python -m benchmarks.compare --peer 'llama.cpp=llama-server -m model.gguf --port
 import argparse
 import asyncio
 import os
-import shlex
 import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-import httpx
-
-from benchmarks.client import Client, said_by
-from benchmarks.servers import Server, running
+from benchmarks.client import connected
+from benchmarks.servers import Server, preheat_command, running
 from benchmarks.workloads import WORKLOADS, Figure, Prompts, Results
 
 OURS = "Preheat"
 
 
 async def measure(server: Server, workloads: list[str], prompts: Prompts) -> Results:
-    no_reuse = httpx.Limits(max_keepalive_connections=0)  # some servers drop a connection as it is reused
-    async with httpx.AsyncClient(base_url=server.base_url, timeout=None, limits=no_reuse) as http:
-        client = Client(http, (await http.get("models")).raise_for_status().json()["data"][0]["id"])
-        await client.time(said_by("user", "Hello"), 4)
+    async with connected(server.base_url) as client:
         results: Results = {}
         for name in workloads:
             results |= await WORKLOADS[name](client, prompts)
@@ -61,8 +55,7 @@ def main() -> None:
     if not all("=" in peer for peer in options.peer):
         parser.error("--peer takes NAME=COMMAND or NAME=URL")
 
-    serve = shlex.join([sys.executable, "-m", "preheat", "serve", options.model])
-    commands = {OURS: f"{serve} --port {{port}} --data-dir {{scratch}} {options.flags}"}
+    commands = {OURS: preheat_command(options.model, f"--data-dir {{scratch}} {options.flags}")}
     commands |= dict(peer.split("=", 1) for peer in options.peer)
     rounds: dict[Figure, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for variant in range(options.rounds):

@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,6 +27,10 @@ class Server(NamedTuple):
         """Over all of its processes, with shared pages counted once."""
         family = [self.process, *self.process.children(recursive=True)] if self.process else []
         return sum(getattr(info, "pss", info.uss) for info in (member.memory_full_info() for member in family))
+
+
+def preheat_command(model: str, flags: str) -> str:
+    return f"{shlex.join([sys.executable, '-m', 'preheat', 'serve', model])} --port {{port}} {flags}"
 
 
 @contextlib.contextmanager

@@ -30,6 +30,9 @@ class Prompts:
     def conversations(self) -> list[Messages]:
         return [row["messages"] for row in self._rows("tau_airline.jsonl") if row["trial"] == 0]
 
+    def document(self) -> str:
+        return "\n\n".join(self.pick(self.questions("summarization"), 8))[:9000]
+
     def pick(self, items: list[Any], count: int) -> list[Any]:
         return [items[(self.variant * count + index) % len(items)] for index in range(count)]
 
@@ -55,7 +58,7 @@ async def batch(client: Client, prompts: Prompts) -> Results:
 
 
 async def document(client: Client, prompts: Prompts) -> Results:
-    text = "\n\n".join(prompts.pick(prompts.questions("summarization"), 8))[:9000]
+    text = prompts.document()
     results = {}
     for state, task in (("cold", "Who is mentioned first?"), ("warm", "Give the text a title.")):
         timing = await client.time(said_by("user", f"{text}\n\n{task}"), 4)

@@ -9,14 +9,16 @@ trap '[[ -z $server ]] || kill "$server"; rm -rf "$work"' EXIT
 cd "$work"
 
 ask() {
-  venv/bin/preheat serve HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --port 0 >log 2>&1 &
+  venv/bin/preheat serve HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --port 0 --data-dir data >log 2>&1 &
   server=$!
   until url=$(grep -o 'http://[^ ]*/v1/chat/completions' log); do
     kill -0 "$server" || { server=; cat log; exit 1; }
     sleep 0.5
   done
-  curl -sS "$url" -d '{"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}' |
-    grep -o '"content":"[^"]*Paris[^"]*"'
+  curl -sS "$url" -d '{"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0,
+    "cache_control": {"type": "ephemeral"}}' |
+    grep -o '"content":"[^"]*Paris[^"]*".*"status":"pinned"' >/dev/null
+  echo "$1: answered, and recorded a pin"
   kill "$server"
   wait "$server"
   server=
@@ -28,8 +30,8 @@ git clone --quiet "$checkout" source
 venv/bin/pip wheel --quiet --no-deps --wheel-dir wheels ./source
 venv/bin/pip install --quiet --constraint source/constraints.txt wheels/preheat-*.whl
 rm -rf source
-ask
+ask wheel
 
 venv/bin/pip uninstall --quiet --yes preheat
 venv/bin/pip install --quiet "git+file://$checkout"
-ask
+ask git

@@ -37,6 +37,12 @@ class ComputeError(RequestError):
     status = 500
 
 
+class StorageError(RequestError):
+    """The data folder cannot be read or written."""
+
+    status = 500
+
+
 class UnavailableError(RequestError):
     """The worker is not running. A retry may succeed."""
 

@@ -4,13 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from preheat.cache.keys import Scope, digest_fields, root_key
+from preheat.cache.keys import Scope, Selection, digest_fields, root_key
+from preheat.cache.stores.disk import DiskSettings
 from preheat.engine.budget import BUSY_STEP_SECONDS, PrefillBudget
-from tests.support.simulation import POISON, STOP, Simulation, expected_output
-
-
-def text(length, seed=0):
-    return [100 + seed, *random.Random(seed).choices(range(10, 90), k=length - 1)]
+from preheat.engine.messages import Erase, LookUp, Pin
+from tests.support.simulation import POISON, STOP, Simulation, expected_output, text
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
@@ -19,9 +17,14 @@ def overlap(request):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap):
+def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap, tmp_path):
     rng = random.Random(seed)
-    simulation = Simulation(rng.choice([9, 12, 20, 60]), overlap=overlap, max_sequences=rng.choice([2, 8]))
+    tiers = {
+        "ram_pages": rng.choice([0, 8, 64]),
+        "disk": DiskSettings(tmp_path, 40 * 4608, 3600) if seed % 3 == 0 else None,
+    }
+    sizes = {"max_sequences": rng.choice([2, 8]), "max_tombstones": rng.choice([3, 1000])}
+    simulation = Simulation(rng.choice([9, 12, 20, 60]), overlap=overlap, **tiers, **sizes)
     stems, cancelled = [[0]], set()
     for _ in range(150):
         action = rng.random()
@@ -43,9 +46,16 @@ def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap):
             job_id = rng.randrange(max(len(simulation.jobs) - 6, 0), len(simulation.jobs))
             simulation.cancel(job_id, rng.choice([None, 0]))
             cancelled.add(job_id)
+        elif action < 0.39:
+            simulation.ask(Erase(Selection.of("", rng.choice(["x", None]))))
+        elif action < 0.42:
+            simulation.tell(Pin(Scope(), array("i", rng.choice(stems)), simulation.now + rng.choice([0.01, 100])))
+        elif action < 0.5:
+            simulation.flush()
         else:
             simulation.step()
     simulation.drain()
+    simulation.close()
 
     assert simulation.pool.num_available == simulation.pool.num_pages
     for job_id, job in enumerate(simulation.jobs):
@@ -115,10 +125,8 @@ def test_the_longest_idle_prompt_is_evicted_from_its_end():
     for seed in (1, 2, 1):
         simulation.run(text(64, seed), 1)
     simulation.run(text(64, 3), 1)
-    stored = [
-        simulation.pool.index.match(root_key(b"model", Scope()), array("i", text(64, seed))) for seed in (1, 2, 3)
-    ]
-    assert [match.num_tokens for match in stored] == [64, 32, 64]
+    stored = [simulation.ask(LookUp(Scope(), array("i", text(65, seed)))) for seed in (1, 2, 3)]
+    assert [reuse.cached_tokens for reuse in stored] == [64, 32, 64]
 
 
 def test_preemption_changes_neither_the_answer_nor_the_cached_count(overlap):
@@ -140,14 +148,14 @@ def test_scopes_share_nothing():
     scopes = [Scope(), Scope("a", ""), Scope("", "a"), Scope("ab", "c"), Scope("a", "bc")]
     assert [simulation.run(text(40), scope=scope) for scope in scopes * 2] == [0] * 5 + [39] * 5
     assert digest_fields(a="b", c="") != digest_fields(a="", c="b") != digest_fields(a="bc")
-    assert root_key(b"one model", Scope()) != root_key(b"another", Scope())
+    assert root_key(b"one model", Scope().owner) != root_key(b"another", Scope().owner)
 
 
 def test_evicted_scopes_are_forgotten():
-    simulation = Simulation(4)
+    simulation = Simulation(4, max_tombstones=10)
     for salt in range(50):
         simulation.run(text(20), scope=Scope(salt=str(salt)))
-    assert len(simulation.pool.index.roots) <= 4
+    assert len(simulation.pool.index.roots) <= 4 + 10
 
 
 def test_kv_that_is_not_finite_is_never_served(overlap):
@@ -180,6 +188,8 @@ def test_a_stream_and_a_question_get_past_long_prompts(overlap):
 def test_the_budget_is_a_time(rate, position, expected):
     budget = PrefillBudget(attention_break_even=2000)
     budget.observe(rate, 1.0)
-    document = SimpleNamespace(num_scheduled_tokens=position, num_tokens_behind=10**5)
+    document = SimpleNamespace(
+        num_scheduled_tokens=position, num_tokens_behind=10**5, job=SimpleNamespace(is_background=False)
+    )
     assert list(budget.share([document], max_tokens=8192, busy=True)) == [(document, expected)]
     assert budget.work(position, expected) <= rate * BUSY_STEP_SECONDS < budget.work(position, expected + 1)

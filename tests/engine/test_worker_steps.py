@@ -3,6 +3,7 @@
 import asyncio
 from array import array
 from dataclasses import replace
+from queue import SimpleQueue
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from preheat.engine import loading
 from preheat.engine.client import Engine
 from preheat.engine.loop import StepLoop
-from preheat.engine.messages import Job, Submit, Token, WorkerConfig
+from preheat.engine.messages import CacheConfig, Job, Submit, Token, WorkerConfig
 from preheat.errors import UnavailableError
 from preheat_model import host
 from preheat_model.checkpoint import Checkpoint
@@ -25,22 +26,25 @@ def config(tmp_path_factory):
     checkpoint = Checkpoint(tmp_path_factory.mktemp("model"))
     random_model("llama").save_pretrained(checkpoint.folder)
     model = ModelConfig.parse(checkpoint.read_json("config.json"))
-    return WorkerConfig(checkpoint=checkpoint, model=model, max_context=1024, device="cpu", pool_bytes=1 << 20)
+    return WorkerConfig(
+        checkpoint=checkpoint, model=model, max_context=1024, device="cpu", cache=CacheConfig(device_bytes=1 << 20)
+    )
 
 
 def generate(config, *, overlap):
-    runner, scheduler, _ = loading.load(config)
+    inbox, reports, outputs = SimpleQueue(), [], {}
+    runner, scheduler, _ = loading.load(config, inbox.put)
     assert not scheduler.pool.index.nodes  # the warm-up publishes nothing
     runner.is_asynchronous = overlap
-    loop, outputs = StepLoop(scheduler, runner), {}
+    loop = StepLoop(scheduler, runner, inbox, reports.append)
     for job_id in range(5):
         sampling = SamplingParams(seed=job_id, top_p=0.9, top_logprobs=2)
         fields = {"num_choices": 2, "stop_token_ids": frozenset(range(6)), "sampling": sampling}
-        loop.obey(Submit(job_id, Job(prompt=array("i", range(10, 20 + 17 * job_id)), max_tokens=40, **fields)))
-    while not loop.is_idle:
-        for event in loop.turn().events:
-            if isinstance(event, Token):
-                outputs.setdefault(event[:2], []).append(event)
+        inbox.put(Submit(job_id, Job(prompt=array("i", range(10, 20 + 17 * job_id)), max_tokens=40, **fields)))
+    while loop.take_messages(wait_seconds=0) and (loop.turn() or scheduler.running or scheduler.waiting):
+        pass
+    for event in (event for report in reports for event in report.events if isinstance(event, Token)):
+        outputs.setdefault(event[:2], []).append(event)
     return outputs
 
 
@@ -48,14 +52,16 @@ def test_overlap_and_preemption_change_no_bit(config):
     expected = generate(config, overlap=False)
     assert {tokens[-1].finish_reason for tokens in expected.values()} == {"stop", "length"}
     assert generate(config, overlap=True) == expected
-    assert generate(replace(config, pool_bytes=10 * 4096), overlap=True) == expected
+    for ram_bytes in (0, 1 << 20):
+        small = CacheConfig(device_bytes=10 * 4096, ram_bytes=ram_bytes)
+        assert generate(replace(config, cache=small), overlap=True) == expected
 
 
 def test_the_pool_is_a_quarter_of_free_memory_and_committed_lazily(config, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 8 << 30)
     before = psutil.Process().memory_info().rss
-    runner, _, ready = loading.load(replace(config, pool_bytes=None))
-    assert ready.pool_tokens * ready.bytes_per_token == 2 << 30
+    runner, _, ready = loading.load(replace(config, cache=CacheConfig()), print)
+    assert ready.capacity_tokens["device"] * ready.bytes_per_token == 2 << 30
     assert psutil.Process().memory_info().rss - before < 1 << 30
     del runner
 
@@ -63,7 +69,7 @@ def test_the_pool_is_a_quarter_of_free_memory_and_committed_lazily(config, monke
 def test_too_little_memory(config, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 50_000)
     with pytest.raises(LoadError, match=r"for the model's weights: [\d.]+ KiB needed, 48.8 KiB free"):
-        loading.load(config)
+        loading.load(config, print)
 
 
 def test_an_exception_in_the_loop_fails_its_jobs_and_the_engine_recovers(config):
@@ -87,3 +93,21 @@ def test_an_exception_in_the_loop_fails_its_jobs_and_the_engine_recovers(config)
             await engine.stop()
 
     asyncio.run(asyncio.wait_for(scenario(), 120))
+
+
+def test_a_real_job_interrupts_a_background_job(config):
+    async def scenario():
+        engine = Engine(config, max_jobs=1)
+        await engine.spawn()
+        await engine.wait_until_ready()
+        supervisor = asyncio.create_task(engine.supervise())
+        background = engine.submit(Job(prompt=array("i", [1] * 1000), max_tokens=0, is_background=True))
+        real = engine.submit(Job(prompt=array("i", [2]), max_tokens=1))
+        with pytest.raises(UnavailableError):
+            await background.next_events()
+        await real.next_events()
+        supervisor.cancel()
+        await engine.stop()
+        return engine.num_background_tokens
+
+    assert asyncio.run(asyncio.wait_for(scenario(), 120)) < 100

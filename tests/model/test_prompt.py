@@ -169,7 +169,7 @@ def test_every_token_knows_its_source(qwen_folder, test_data, template):
             assert messages[int(origin.path[9])]["content"].startswith(word, offset)
             found.setdefault(origin, []).append(word.strip())
     assert found == {
-        Source(message["role"], f"messages[{index}].content"): message["content"].split()
+        Source(message["role"], f"messages[{index}].content", index): message["content"].split()
         for index, message in enumerate(messages)
     }
 

@@ -7,7 +7,7 @@ from tests.support.live import LiveServer
 @pytest.fixture(scope="session")
 def server():
     """SmolLM2 with its real weights."""
-    with LiveServer(SMOL, "--max-context", 4096, "--cache-device", "512MiB") as live:
+    with LiveServer(SMOL, "--max-context", 4096, "--cache-device", "512MiB", "--no-preheat") as live:
         yield live
         assert "Traceback" not in live.log
 

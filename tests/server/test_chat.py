@@ -237,7 +237,7 @@ def test_the_other_routes(server):
     assert "/v1/nothing" in server.http.get("/v1/nothing").json()["error"]["message"]
     route = server.http.get("/openapi.json").json()["paths"]["/v1/chat/completions"]["post"]
     assert "cache_salt" in route["requestBody"]["content"]["application/json"]["schema"]["properties"]
-    assert "at 23,040 bytes per token" in server.log
+    assert "23,040 bytes per token" in server.log
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def qwen(qwen_folder):
 
 @pytest.fixture(scope="module")
 def scripted(qwen_folder, tmp_path_factory):
-    script = "\n<think>Perhaps STOP now</think>\n\nHello 🦩 there!<|im_end|>"
+    script = ["\n<think>Perhaps STOP now</think>\n\nHello 🦩 there!<|im_end|>"]
     with LiveServer(save_scripted_qwen3(qwen_folder, tmp_path_factory.mktemp("scripted"), script, " poison")) as live:
         yield live
 

@@ -86,7 +86,7 @@ def test_a_generated_key_is_shown_once_and_kept_hashed(tmp_path):
     arguments = (SMOL, "--generate-api-key", "--data-dir", tmp_path / "data")
     with LiveServer(*arguments) as first:
         key = re.search(r"ph-\S+", first.log)[0]
-    (file,) = (tmp_path / "data").iterdir()
+    file = tmp_path / "data/api-key.sha256"
     assert key not in file.read_text()
     assert [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, file)] == [0o700, 0o600]
     with LiveServer(*arguments, api_key=key) as second:

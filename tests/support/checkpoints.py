@@ -22,6 +22,7 @@ TINY = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 1024,
 }
+QWEN3 = {"vocab_size": 151_936, "hidden_size": 32, "head_dim": 16, "max_position_embeddings": 40_960}
 
 
 def random_model(family, **overrides):
@@ -35,7 +36,7 @@ def random_model(family, **overrides):
 
 
 def save_tiny_qwen3(source, folder):
-    model = random_model("qwen3", vocab_size=151_936, hidden_size=32, head_dim=16, tie_word_embeddings=True)
+    model = random_model("qwen3", **QWEN3, tie_word_embeddings=True)
     model.bfloat16().save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
@@ -70,11 +71,11 @@ def mean_kl(expected_logits, logits):
 
 
 def save_scripted_qwen3(tokenizer_folder, folder, script, poison):
-    """A model that answers each token of `script` with the next, and turns to NaN when it reads `poison`."""
+    """A model that answers each token of the pieces in `script` with the next, and turns to NaN when it reads `poison`."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
-    token_ids = tokenizer.encode(script)
+    token_ids = [token_id for piece in script for token_id in tokenizer.encode(piece)]
     assert len(set(token_ids)) == len(token_ids)
-    model = random_model("qwen3", vocab_size=151_936, hidden_size=32, head_dim=16)
+    model = random_model("qwen3", **QWEN3)
     for name, parameter in model.named_parameters():
         parameter.data.fill_("norm" in name)
     for step, (current, following) in enumerate(pairwise(token_ids)):

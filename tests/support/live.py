@@ -14,10 +14,12 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "preheat", "serve"]
+_UNUSED_DATA_DIR = tempfile.TemporaryDirectory()  # so that no test can touch the user's own
 
 
 def environment(**extra):
-    return {name: value for name, value in os.environ.items() if not name.startswith("PREHEAT_")} | extra
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREHEAT_")}
+    return inherited | {"PREHEAT_DATA_DIR": _UNUSED_DATA_DIR.name} | extra
 
 
 def wait_for(condition, seconds=120):
@@ -33,12 +35,21 @@ def user(text):
 
 
 class LiveServer:
-    def __init__(self, *arguments, api_key="unused"):
+    def __init__(self, *arguments, api_key="unused", **variables):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         with self._log.open("w") as log:
-            command = [*COMMAND, "--port", "0", "--device", "cpu", *map(str, arguments)]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment())
+            command = [
+                *COMMAND,
+                "--port",
+                "0",
+                "--device",
+                "cpu",
+                "--data-dir",
+                self._folder.name + "/data",
+                *map(str, arguments),
+            ]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(**variables))
         wait_for(lambda: "curl" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         self.url = re.search(r"at (http://\S+)/v1", self.log)[1]
@@ -49,11 +60,21 @@ class LiveServer:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        self.kill()
         self.http.close()
         self.client.close()
         self._folder.cleanup()
+
+    def kill(self):
+        """As a power cut would: neither process gets to write anything more."""
+        if self.process.poll() is None:
+            for process in [*psutil.Process(self.process.pid).children(), self.process]:
+                process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(60) == 0
 
     @property
     def log(self):
@@ -77,7 +98,15 @@ class LiveServer:
         return next(sample.value for sample in samples if sample.name == f"preheat_{name}" and sample.labels == labels)
 
 
-_NOT_IN_THE_SDK = ("cache_salt", "ignore_eos", "top_k", "min_p", "repetition_penalty", "chat_template_kwargs")
+_NOT_IN_THE_SDK = (
+    "cache_salt",
+    "ignore_eos",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "chat_template_kwargs",
+    "cache_control",
+)
 
 
 def cached(reply):

@@ -4,16 +4,28 @@ The stand-in keeps in each KV slot a digest of the scope and of all tokens up to
 that a sequence reads. So a page that is wrongly shared, stale or overwritten shows at once.
 """
 
+import math
+import random
+import threading
+import time
 from array import array
 from collections import defaultdict
 from itertools import accumulate
+from queue import SimpleQueue
 from types import SimpleNamespace
 
-from preheat.cache.keys import Scope
+import numpy as np
+
+from preheat.cache.index import PrefixIndex
+from preheat.cache.keys import Scope, Selection
 from preheat.cache.pool import PagePool
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.stores.disk import DiskStore
+from preheat.cache.stores.ram import RamStore
+from preheat.cache.tier import Tier
 from preheat.engine.budget import PrefillBudget
 from preheat.engine.loop import StepLoop
-from preheat.engine.messages import Admitted, Cancel, Failed, Job, Submit, Token
+from preheat.engine.messages import Admitted, Answer, Ask, Cancel, Failed, Job, Submit, Token
 from preheat.engine.scheduler import Limits, Scheduler
 from preheat_model.batch import PAGE_SIZE
 from preheat_model.sampling.params import Sample, SamplingParams
@@ -21,8 +33,14 @@ from preheat_model.sampling.params import Sample, SamplingParams
 VOCAB, STOP, POISON = 4, 3, 99
 
 
+def text(length, seed=0):
+    return [100 + seed, *random.Random(seed).choices(range(10, 90), k=length - 1)]
+
+
 def digests(scope, token_ids):
-    return list(accumulate(token_ids, lambda state, token: hash((state, token)), initial=len(repr(scope))))[1:]
+    return list(
+        accumulate(token_ids, lambda state, token: hash((state, token)), initial=int.from_bytes(scope.owner.key[:4]))
+    )[1:]
 
 
 def next_token(digest, choice):
@@ -43,13 +61,19 @@ def expected_output(job, choice):
 class CheckingRunner:
     def __init__(self, is_asynchronous):
         self.is_asynchronous = is_asynchronous
-        self.kv = defaultdict(lambda: [None] * PAGE_SIZE)
+        self.kv = defaultdict(lambda: [0] * PAGE_SIZE)
         self.steps, self._last = [], []
+        self.may_load = threading.Event()
+        self.may_load.set()
+
+    # The runner's part
+
+    def copy_pages(self, copies):
+        for source, target in copies:
+            self.kv[target] = list(self.kv[source])
 
     def launch(self, step):
         self.steps.append(step)
-        for source, target in step.copies:
-            self.kv[target] = list(self.kv[source])
         inputs, samples = list(step.token_ids), []
         for place, row in step.carried:
             inputs[place] = self._last[row].token_id
@@ -71,6 +95,23 @@ class CheckingRunner:
         self._last = samples
         return SimpleNamespace(read=lambda: samples)
 
+    # The mover's part
+
+    page_bytes = PAGE_SIZE * 8
+
+    def host_buffers(self, count):
+        return np.zeros((count, self.page_bytes), np.uint8)
+
+    def read_page(self, page, num_tokens, target):
+        slots = self.kv[page]
+        time.sleep(0)  # lets the scheduler's thread evict the page halfway
+        target.view(np.int64)[:] = slots[:num_tokens] + [0] * (PAGE_SIZE - num_tokens)
+
+    def write_pages(self, pages, sources):
+        self.may_load.wait()
+        for page, source in zip(pages, sources, strict=True):
+            self.kv[page] = source.view(np.int64).tolist()
+
 
 class FixedRate(PrefillBudget):
     def observe(self, work, seconds):
@@ -78,10 +119,23 @@ class FixedRate(PrefillBudget):
 
 
 class Simulation:
-    def __init__(self, num_pages=64, *, overlap=False, max_sequences=8):
-        self.pool, self.runner = PagePool(num_pages), CheckingRunner(overlap)
-        self.scheduler = Scheduler(self.pool, FixedRate(1e6), Limits(max_sequences, 64), b"model")
-        self.loop = StepLoop(self.scheduler, self.runner)
+    def __init__(self, num_pages=64, *, overlap=False, max_sequences=8, ram_pages=0, disk=None, **options):
+        """`disk` is the `DiskSettings`, if there is to be a disk tier."""
+        self.now, self.inbox, self.runner = time.time(), SimpleQueue(), CheckingRunner(overlap)
+        index = PrefixIndex(options.get("model_key", b"model"), max_tombstones=options.get("max_tombstones", 1000))
+        self.pool = PagePool(num_pages, index, self._tick)
+        stores = [RamStore(ram_pages * self.runner.page_bytes, self.runner)] if ram_pages else []
+        stores += [DiskStore(disk, index.model_key, self.runner)] if disk else []
+        self.cache = PrefixCache(self.pool, tiers := [])
+        if disk:
+            self.cache.adopt(stores[-1].take_rows(), "disk")
+        tiers += (
+            Tier(store, index, self.runner, self.inbox.put, options.get("write_rate", math.inf)) for store in stores
+        )
+        limits = Limits(max_sequences, 64, options.get("min_tokens", 0))
+        self.scheduler = Scheduler(self.cache, FixedRate(1e6), limits)
+        self.loop = StepLoop(self.scheduler, self.runner, self.inbox, self._receive)
+        self.reuses, self.answers = {}, {}
         self.jobs, self.cached, self.outputs = [], {}, defaultdict(list)
         self.finished, self.failed = set(), set()
         self.num_computed_tokens = self.num_preemptions = 0
@@ -90,21 +144,54 @@ class Simulation:
         sampling = SamplingParams(presence_penalty=penalty)
         fields = {"num_choices": n, "scope": scope, "stop_token_ids": frozenset(stops)}
         self.jobs.append(Job(prompt=array("i", prompt), max_tokens=max_tokens, sampling=sampling, **fields))
-        self.loop.obey(Submit(len(self.jobs) - 1, self.jobs[-1]))
+        self.tell(Submit(len(self.jobs) - 1, self.jobs[-1]))
         return len(self.jobs) - 1
 
     def cancel(self, job_id, choice=None):
-        self.loop.obey(Cancel(job_id, choice))
+        self.tell(Cancel(job_id, choice))
+
+    def tell(self, message):
+        self.inbox.put(message)
+        self.loop.take_messages(wait_seconds=0)
+
+    def ask(self, question):
+        self.tell(Ask(question_id := len(self.answers), question))
+        while question_id not in self.answers:
+            self.loop.take_messages(wait_seconds=1)
+        return self.answers[question_id]
+
+    def flush(self):
+        """Wait until the tiers have dealt with all that they were offered."""
+        for tier in self.cache.tiers:
+            for _ in range(2):  # an erasure is done at the start of a round
+                tier.erase(Selection("nobody")).result()
+        self.loop.take_messages(wait_seconds=0)
+
+    def close(self):
+        self.inbox.put(None)
+        self.loop.serve()
 
     def step(self):
-        report = self.loop.turn()
+        self.loop.take_messages(wait_seconds=0)
+        did_work = self.loop.turn()
+        self.pool.check_integrity([*(s.lease for s in self.scheduler.running), *self.scheduler.admission.abandoned])
+        return did_work
+
+    def _tick(self):
+        self.now += 1e-4
+        return self.now
+
+    def _receive(self, report):
+        if isinstance(report, Answer):
+            self.answers[report.question_id] = report.value
+            return
         self.num_computed_tokens += report.num_computed_tokens
         self.num_preemptions += report.num_preemptions
         for event in report.events:
             match event:
-                case Admitted(job_id, cached_tokens):
+                case Admitted(job_id, reuse):
                     assert job_id not in self.cached
-                    self.cached[job_id] = cached_tokens
+                    self.cached[job_id], self.reuses[job_id] = reuse.cached_tokens, reuse
                 case Token(job_id, choice, token_id, _, finish_reason):
                     assert job_id in self.cached
                     assert (job_id, choice) not in self.finished
@@ -113,13 +200,13 @@ class Simulation:
                         self.finished.add((job_id, choice))
                 case Failed(job_id):
                     self.failed.add(job_id)
-        self.pool.check_integrity([sequence.lease for sequence in self.scheduler.running])
 
     def drain(self):
-        for _ in range(20_000):
-            if self.loop.is_idle:
-                return
-            self.step()
+        for _ in range(5000):
+            if not self.step():
+                if not (self.scheduler.running or self.scheduler.waiting or self.scheduler.admission.abandoned):
+                    return
+                self.loop.take_messages(wait_seconds=0.01)
         raise AssertionError("the scheduler is stuck")
 
     def run(self, prompt, max_tokens=4, **options):

@@ -88,6 +88,10 @@ class Backend(ABC):
         for source, target in copies:
             self.kv[:, :, :, target] = self.kv[:, :, :, source]
 
+    def blank_slots(self, page: Tensor, first: int) -> None:
+        """Zero the slots from `first` on, in a copy of one page: [layers, 2, kv heads, PAGE_SIZE, head_dim]."""
+        page[..., first:, :] = 0
+
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Put `array` on the device without waiting for the work that is queued there."""
         tensor = torch.from_numpy(array)

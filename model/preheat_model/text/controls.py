@@ -38,9 +38,10 @@ class ControlGuard:
             return [self.trace(item, source) for item in value]
         return value
 
-    def restore(self, text: str) -> str:
+    def restore(self, rendered: Traced) -> str:
+        text = str.__str__(rendered)
         for opener, stand_in in self._stand_ins.items():
-            text = str.replace(text, stand_in, opener)
+            text = text.replace(stand_in, opener)
         return text
 
     def find(self, rendered: Traced) -> Iterator[tuple[int, int, int]]:

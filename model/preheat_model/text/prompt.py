@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,12 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Prompt:
+    text: str
     token_ids: "array[int]"
-    offsets: NDArray[np.int32]  # [tokens, 2], each token's range in the rendered text
+    offsets: NDArray[np.int32]  # [tokens, 2], each token's range in `text`
     spans: Sequence[Span]
 
+    @cached_property
     def span_indices(self) -> NDArray[np.intp]:
         """[tokens]: the first span that each token touches, or `len(spans)` for the template's own tokens."""
         starts, stops = np.array([*(span[:2] for span in self.spans), (2**31, 2**31)]).T
@@ -46,15 +49,19 @@ class Prompt:
 
     def source_of(self, token: int) -> tuple[Source, int]:
         """The source of the token at this index, and the offset there of its first character."""
-        index = self.span_indices()[token]
+        index = self.span_indices[token]
         if index == len(self.spans):
             return TEMPLATE, 0
         span = self.spans[index]
         return span.source, span.offset + max(int(self.offsets[token, 0]) - span.start, 0)
 
+    def count_tokens_before(self, position: int) -> int:
+        """The tokens that end at or before this character of `text`."""
+        return int(self.offsets[:, 1].searchsorted(position, side="right"))
+
     def count_by_kind(self) -> Counter[str]:
         counts = Counter[str]()
-        for index, count in enumerate(np.bincount(self.span_indices()).tolist()):
+        for index, count in enumerate(np.bincount(self.span_indices).tolist()):
             counts[(self.spans[index].source if index < len(self.spans) else TEMPLATE).kind] += count
         return counts
 
@@ -78,9 +85,7 @@ class PromptBuilder:
             raise PromptTooLongError(len(controls), exact=False)
         starts = [0, *(stop for _, stop, _ in controls)]
         stops = [*(start for start, _, _ in controls), len(text)]
-        runs = [
-            (str.__getitem__(text, slice(start, stop)), start > 0) for start, stop in zip(starts, stops, strict=True)
-        ]
+        runs = [(text[start:stop], start > 0) for start, stop in zip(starts, stops, strict=True)]
 
         token_ids, offsets = array("i"), []
         for index, run in enumerate(self._encode(runs, owner)):
@@ -93,15 +98,24 @@ class PromptBuilder:
             raise PromptTooLongError(len(token_ids))
         if not token_ids:
             raise TemplateError("The model's chat template made an empty prompt of the messages.")
-        return Prompt(token_ids, np.concatenate(offsets), rendered.spans)
+        return Prompt(text, token_ids, np.concatenate(offsets), rendered.spans)
+
+    def forget(self) -> None:
+        """Drop all remembered text."""
+        with self._memo_lock:
+            self._memo.clear()
 
     def _render(self, conversation: Conversation) -> Traced:
         trace = self._guard.trace
         try:
-            tools = [trace(tool, Source("tools", f"tools[{index}]")) for index, tool in enumerate(conversation.tools)]
+            tools = [
+                trace(tool, Source("tools", f"tools[{index}]", index)) for index, tool in enumerate(conversation.tools)
+            ]
             messages = [
                 {
-                    key: value if key == "role" else trace(value, Source(message["role"], f"messages[{index}].{key}"))
+                    key: value
+                    if key == "role"
+                    else trace(value, Source(message["role"], f"messages[{index}].{key}", index))
                     for key, value in self._tool_support.parse_arguments(message).items()
                 }
                 for index, message in enumerate(conversation.messages)

@@ -9,6 +9,8 @@ class Source(NamedTuple):
     """A message's role, `tools`, or `template`."""
     path: str = ""
     """The request's field, such as `messages[2].content`."""
+    item: int = 0
+    """The message's or the tool's index."""
 
 
 TEMPLATE = Source("template")

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from preheat.api.access import AccessControl
+from preheat.api.cache_routes import cache_routes
 from preheat.api.openai.errors import error_response
 from preheat.api.openai.routes import openai_routes
 from preheat.chat.service import ChatService
@@ -19,6 +20,7 @@ def create_app(service: ChatService, *, key_digest: str | None, local_only: bool
     app = FastAPI(title="Preheat", version=version("preheat"), redoc_url=None)
     app.add_middleware(AccessControl, key_digest=key_digest, local_only=local_only)
     app.include_router(openai_routes(service))
+    app.include_router(cache_routes(service))
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
 

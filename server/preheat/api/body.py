@@ -11,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from preheat.errors import RequestError, TooLargeError
 from preheat.sizes import format_bytes
 
+Location = Sequence[str | int]
+
 MAX_BODY_BYTES = 32 << 20
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -32,7 +34,7 @@ class WireModel(BaseModel):
 Body = TypeVar("Body", bound=WireModel)
 
 
-async def read_body(request: Request, model: type[Body]) -> Body:
+async def read_body(request: Request, model: type[Body], *, may_be_empty: bool = False) -> Body:
     """The content type is not checked, since `curl -d` sends the wrong one."""
     data, stated_size = bytearray(), int(request.headers.get("content-length", 0))
     async for chunk in request.stream():
@@ -43,16 +45,20 @@ async def read_body(request: Request, model: type[Body]) -> Body:
             )
     try:
         text = data.decode("utf-8-sig")
-        fields = json.loads(text)
+        fields = {} if may_be_empty and not text else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from None
     if _ESCAPED_SURROGATE.search(text):
         _refuse_lone_surrogates(fields)
+    return validated(model, fields)
+
+
+def validated(model: type[Body], fields: Any, location: Location = ()) -> Body:
     try:
         return model.model_validate(fields)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
-        raise invalid(problem["loc"], problem["msg"].removeprefix("Value error, ")) from None
+        raise invalid([*location, *problem["loc"]], problem["msg"].removeprefix("Value error, ")) from None
 
 
 def documented(model: type[WireModel]) -> dict[str, Any]:
@@ -70,9 +76,13 @@ def documented(model: type[WireModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(schema)}}}}
 
 
-def invalid(location: Sequence[str | int], reason: str) -> RequestError:
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if part != "[key]")
-    path = path.removeprefix(".")
+def path_of(location: Location) -> str:
+    steps = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if part != "[key]")
+    return "".join(steps).removeprefix(".")
+
+
+def invalid(location: Location, reason: str) -> RequestError:
+    path = path_of(location)
     return RequestError(f"{path or 'The request body'}: {reason.rstrip('.')}.", param=path or None)
 
 

@@ -1,1 +1,1 @@
-"""Prices, receipts and keys. Money is a whole number of pico-dollars."""
+"""Prices, receipts, pins and keys. Money is a whole number of pico-dollars."""

@@ -1,47 +1,75 @@
 """What one request used, and what that costs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from preheat.billing.prices import Prices
+from preheat.billing.pins import Pinning, Wish
+from preheat.billing.prices import SHORT_PIN_SECONDS, Prices
 
 PROMPT_SOURCES = ("template", "tools", "system", "user", "assistant", "tool")
+TOKEN_KINDS = ("uncached_input", "cached_input", "cache_write", "output")
+
+
+class PromptUse(NamedTuple):
+    """Each prompt token is cached, written to a pin, or plain."""
+
+    total: int
+    cached: int
+    written_short: int = 0
+    written_long: int = 0
+    credited: int = 0
+    """Plain tokens that a pin covered, and that had to be computed all the same."""
+
+    @classmethod
+    def of(cls, total: int, cached: int, wishes: Sequence[Wish], pinning: Pinning) -> "PromptUse":
+        granted = [wish for wish, status in zip(wishes, pinning.statuses, strict=True) if status == "pinned"]
+        start = max(cached, pinning.covered_tokens)
+        long_stop = max([start, *(wish.num_tokens for wish in granted if wish.ttl_seconds > SHORT_PIN_SECONDS)])
+        stop = max([start, *(wish.num_tokens for wish in granted)])
+        return cls(total, cached, stop - long_stop, long_stop - start, start - cached)
+
+    @property
+    def written(self) -> int:
+        return self.written_short + self.written_long
+
+    @property
+    def plain(self) -> int:
+        return self.total - self.cached - self.written
 
 
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
     prices: Prices
-    prompt_tokens: int
-    cached_tokens: int
-    output_tokens: int
-    reasoning_tokens: int
+    prompt: PromptUse
     prompt_breakdown: Mapping[str, int]
-
-    @property
-    def uncached_tokens(self) -> int:
-        return self.prompt_tokens - self.cached_tokens
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def tokens(self) -> dict[str, int]:
-        return {
-            "uncached_input": self.uncached_tokens,
-            "cached_input": self.cached_tokens,
-            "output": self.output_tokens,
-        }
+        counts = (self.prompt.plain, self.prompt.cached, self.prompt.written, self.output_tokens)
+        return dict(zip(TOKEN_KINDS, counts, strict=True))
 
     @property
     def costs(self) -> dict[str, int]:
+        prompt, prices = self.prompt, self.prices
         return {
-            "uncached_input": self.uncached_tokens * self.prices.input,
-            "cached_input": self.cached_tokens * self.prices.cached,
-            "output": self.output_tokens * self.prices.output,
+            "uncached_input": prompt.plain * prices.input,
+            "cached_input": prompt.cached * prices.cached,
+            "cache_write": prompt.written_short * prices.short_pin + prompt.written_long * prices.long_pin,
+            "output": self.output_tokens * prices.output,
         }
 
     @property
+    def pin_credit(self) -> int:
+        return self.prompt.credited * (self.prices.input - self.prices.cached)
+
+    @property
     def total_cost(self) -> int:
-        return sum(self.costs.values())
+        return sum(self.costs.values()) - self.pin_credit
 
     @property
     def saved(self) -> int:
-        """How much more the request would have cost with nothing cached."""
-        return self.cached_tokens * (self.prices.input - self.prices.cached)
+        """What hits and credits took off the input price."""
+        return self.prompt.cached * (self.prices.input - self.prices.cached) + self.pin_credit

@@ -1,97 +1,138 @@
-"""A tree of token pages, one tree for each scope. It finds the longest stored prefix, exact to the token."""
+"""A tree of token pages for each owner, over all tiers. It finds the longest known prefix, exact to the token."""
 
 from array import array
 from bisect import bisect_left, insort
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
-import numpy as np
-
-from preheat.cache.keys import page_key
+from preheat.cache.keys import Owner, page_key, root_key
+from preheat.cache.nodes import FULL_PAGE_BYTES, Node, PageNode, Root, common_tokens
 from preheat_model.batch import PAGE_SIZE
 
-TOKEN_BYTES = array("i").itemsize
-PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
 _by_tokens = attrgetter("tokens")
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """A scope's root, which is also what marks the owner of all below it."""
-
-    key: bytes
-    children: list["PageNode"] = field(default_factory=list, kw_only=True)  # sorted by their tokens
-    num_users: int = field(default=0, kw_only=True)
-
-
-@dataclass(eq=False, slots=True)
-class PageNode(Node):
-    """Up to a page of tokens whose KV exists. Only a full page has children."""
-
-    parent: Node
-    tokens: bytes
-    page: int
+_SIBLINGS_SEARCHED = 64  # on each side of where a prompt parts from all of them
 
 
 class Match(NamedTuple):
-    root_key: bytes
+    owner: Owner
+    data: bytes
+    """The token ids that were looked up."""
     whole: list[PageNode]
-    partial: PageNode | None
-    """A page of which only the first tokens match."""
-    num_tokens: int
+    partial: PageNode | None = None
+    """A page of which only the first `overlap` tokens match."""
+    overlap: int = 0
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.whole) * PAGE_SIZE + self.overlap
+
+    @property
+    def nodes(self) -> list[PageNode]:
+        return [*self.whole, self.partial] if self.partial else self.whole
 
 
 class PrefixIndex:
-    def __init__(self) -> None:
-        self.roots: dict[bytes, Node] = {}
+    def __init__(self, model_key: bytes, *, max_tombstones: int = 65_536) -> None:
+        self.model_key, self._max_tombstones = model_key, max_tombstones
+        self.roots: dict[Owner, Root] = {}
         self.nodes: dict[bytes, PageNode] = {}
+        self._tombstones = OrderedDict[PageNode, None]()
 
-    def match(self, root_key: bytes, token_ids: "array[int]") -> Match:
-        data, node = token_ids.tobytes(), self.roots.get(root_key)
-        if node is None:
-            return Match(root_key, [], None, 0)
-        whole: list[PageNode] = []
-        for start in range(0, len(data) - PAGE_BYTES + 1, PAGE_BYTES):
-            if not (child := self.child(node, data[start : start + PAGE_BYTES])):
+    def match(self, owner: Owner, token_ids: "array[int]") -> Match:
+        """The longest prefix that is known, tombstones included."""
+        data, whole = token_ids.tobytes(), list[PageNode]()
+        node: Node | None = self.roots.get(owner)
+        for start in range(0, len(data) - FULL_PAGE_BYTES + 1, FULL_PAGE_BYTES) if node else ():
+            assert node
+            if not (node := self.child(node, data[start : start + FULL_PAGE_BYTES])):
                 break
-            whole.append(node := child)
-        rest = data[len(whole) * PAGE_BYTES :][:PAGE_BYTES]
-        # In sorted order, the child that shares most with `rest` is one of its two neighbours.
-        overlaps = [(common_tokens(rest, child.tokens), child) for child in self.neighbours(node, rest) if child]
-        overlap, partial = max(overlaps, key=lambda pair: pair[0], default=(0, None))
-        return Match(root_key, whole, partial if overlap else None, len(whole) * PAGE_SIZE + overlap)
+            whole.append(node)
+        return self._with_partial(Match(owner, data, whole), lambda _: True)
+
+    def narrow(self, match: Match, accept: Callable[[PageNode], object], *, keep: int = 0) -> Match:
+        """The longest part of `match` whose nodes, after the first `keep`, are all accepted."""
+        whole = [*match.whole[:keep], *takewhile(accept, match.whole[keep:])]
+        return self._with_partial(Match(match.owner, match.data, whole), accept)
+
+    def partings(self, match: Match) -> list[PageNode]:
+        """The pages in which known prompts leave this one."""
+        rest, nearby = self._after(match)
+        shared = rest[: match.overlap * FULL_PAGE_BYTES // PAGE_SIZE]
+        return [node for side in nearby for node in side if node.tokens.startswith(shared) and node.tokens != shared]
 
     def child(self, parent: Node, tokens: bytes) -> PageNode | None:
+        if len(parent.children) == 1:  # the usual case, and five times as fast as hashing
+            return parent.children[0] if parent.children[0].tokens == tokens else None
         return self.nodes.get(page_key(parent.key, tokens))
 
-    def neighbours(self, parent: Node, tokens: bytes) -> tuple[PageNode | None, PageNode | None]:
-        """The last child that sorts before `tokens`, and the first that does not."""
+    def neighbours(self, parent: Node, tokens: bytes, count: int) -> tuple[list[PageNode], list[PageNode]]:
+        """Children that sort before `tokens`, and children that do not, each nearest first."""
         children, place = parent.children, bisect_left(parent.children, tokens, key=_by_tokens)
-        return children[place - 1] if place else None, children[place] if place < len(children) else None
+        return children[max(place - count, 0) : place][::-1], children[place : place + count]
 
-    def root(self, key: bytes) -> Node:
-        return self.roots.setdefault(key, Node(key))
+    def root(self, owner: Owner) -> Root:
+        if owner not in self.roots:
+            self.roots[owner] = Root(key=root_key(self.model_key, owner), owner=owner)
+        return self.roots[owner]
 
-    def insert(self, parent: Node, tokens: bytes, page: int) -> PageNode:
-        node = PageNode(page_key(parent.key, tokens), parent, tokens, page)
+    def insert(self, root: Root, parent: Node, tokens: bytes) -> PageNode:
+        node = PageNode(
+            key=page_key(parent.key, tokens), depth=parent.depth + 1, root=root, parent=parent, tokens=tokens
+        )
         self.nodes[node.key] = node
         insort(parent.children, node, key=_by_tokens)
         return node
 
+    def __contains__(self, node: PageNode) -> bool:
+        return self.nodes.get(node.key) is node
+
+    def note_moved(self, node: PageNode) -> None:
+        """Call it when a node's KV has entered or left a tier."""
+        if not node.is_tombstone:
+            self._tombstones.pop(node, None)
+            return
+        self._tombstones[node] = None
+        if len(self._tombstones) > self._max_tombstones:
+            oldest, _ = self._tombstones.popitem(last=False)
+            if not oldest.children:  # otherwise it goes with its last child
+                self.remove(oldest)
+
     def remove(self, leaf: PageNode) -> None:
-        siblings = leaf.parent.children
-        del self.nodes[leaf.key], siblings[bisect_left(siblings, leaf.tokens, key=_by_tokens)]
-        self.drop_if_empty_root(leaf.parent)
+        while True:
+            parent, siblings = leaf.parent, leaf.parent.children
+            del self.nodes[leaf.key], siblings[bisect_left(siblings, leaf.tokens, key=_by_tokens)]
+            self._tombstones.pop(leaf, None)
+            if siblings or not isinstance(parent, PageNode) or not parent.is_tombstone or parent in self._tombstones:
+                break
+            leaf = parent
+        self.drop_if_unused(leaf.root)
 
-    def drop_if_empty_root(self, node: Node) -> None:
-        if not (node.children or node.num_users):
-            self.roots.pop(node.key, None)
+    def drop_if_unused(self, root: Root) -> None:
+        if not (root.children or root.num_users or root.is_erased):
+            del self.roots[root.owner]
 
+    def erase(self, root: Root) -> None:
+        root.is_erased = True
+        del self.roots[root.owner]
+        for node in root.descendants():
+            del self.nodes[node.key]
+            self._tombstones.pop(node, None)
 
-def common_tokens(first: "bytes | array[int]", second: "bytes | array[int]") -> int:
-    """The length of the prefix that two runs of token ids share."""
-    left, right = np.frombuffer(first, np.intc), np.frombuffer(second, np.intc)
-    length = min(len(left), len(right))
-    differences = np.flatnonzero(left[:length] != right[:length])
-    return int(differences[0]) if len(differences) else length
+    def _after(self, match: Match) -> tuple[bytes, tuple[list[PageNode], list[PageNode]]]:
+        """The next page of the tokens, and the children that are most like it."""
+        start = len(match.whole) * FULL_PAGE_BYTES
+        rest = match.data[start : start + FULL_PAGE_BYTES]
+        parent = match.whole[-1] if match.whole else self.roots.get(match.owner)
+        return rest, self.neighbours(parent, rest, _SIBLINGS_SEARCHED) if parent else ([], [])
+
+    def _with_partial(self, match: Match, accept: Callable[[PageNode], object]) -> Match:
+        # In sorted order, the overlap only shrinks with the distance.
+        rest, nearby = self._after(match)
+        for side in nearby:
+            node = next(filter(accept, side), None)
+            if node and (overlap := common_tokens(rest, node.tokens)) > match.overlap:
+                match = match._replace(partial=node, overlap=overlap)
+        return match

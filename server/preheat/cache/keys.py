@@ -4,11 +4,36 @@ import hashlib
 from typing import NamedTuple
 
 
+class Owner(NamedTuple):
+    """A scope as it is stored. A salt may be a secret, so only a digest of it is kept."""
+
+    tenant: str
+    key: bytes
+
+
 class Scope(NamedTuple):
     """Requests share KV only within one scope."""
 
     tenant: str = ""
     salt: str = ""
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.tenant, digest_fields(tenant=self.tenant, salt=self.salt))
+
+
+class Selection(NamedTuple):
+    """Entries to erase. A field that is None matches all."""
+
+    tenant: str | None = None
+    owner_key: bytes | None = None
+
+    @classmethod
+    def of(cls, tenant: str, salt: str | None) -> "Selection":
+        return cls(tenant, None if salt is None else Scope(tenant, salt).owner.key)
+
+    def covers(self, owner: Owner) -> bool:
+        return self.tenant in (None, owner.tenant) and self.owner_key in (None, owner.key)
 
 
 def digest_fields(**fields: bytes | str) -> bytes:
@@ -21,8 +46,8 @@ def digest_fields(**fields: bytes | str) -> bytes:
     return digest.digest()
 
 
-def root_key(model_key: bytes, scope: Scope) -> bytes:
-    return digest_fields(model=model_key, tenant=scope.tenant, salt=scope.salt)
+def root_key(model_key: bytes, owner: Owner) -> bytes:
+    return digest_fields(model=model_key, owner=owner.key)
 
 
 def page_key(parent_key: bytes, tokens: bytes) -> bytes:

@@ -1,15 +1,17 @@
 """Lends the device's pages to sequences, and keeps what they computed for as long as there is room.
 
-A page is free, private to one lease, or in the index. An indexed page with no users is idle, and the one
-that has been idle longest is evicted first. A lease holds its whole path and lets go from the far end, so
-that page is always a leaf.
+A page is free, private to one lease, or in the index. An indexed page with no users is idle, and may be evicted.
 """
 
+import time
 from array import array
-from collections import Counter, OrderedDict
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from preheat.cache.index import Match, Node, PageNode, PrefixIndex
+from preheat.cache.eviction import EvictionQueue
+from preheat.cache.index import Match, PrefixIndex
+from preheat.cache.nodes import FULL_PAGE_BYTES, Node, PageNode, Root
 from preheat_model.batch import PAGE_SIZE, pages_for
 
 
@@ -17,22 +19,30 @@ from preheat_model.batch import PAGE_SIZE, pages_for
 class Lease:
     """One sequence's pages, in order."""
 
-    root: Node
+    root: Root
     pages: list[int]
     nodes: list[PageNode]
     """The leading pages that are full and indexed. Nobody writes to these."""
+    bonus: float
+    started_at: float
     tail: PageNode | None = None
     """The next page, if its first tokens are indexed. The holder appends to it, and others only copy it."""
+    cover: PageNode | None = None
+    """Or else another page that starts with the same tokens."""
+
+    @property
+    def held(self) -> list[PageNode]:
+        return [*self.nodes, self.tail] if self.tail else self.nodes
 
 
 class PagePool:
-    def __init__(self, num_pages: int) -> None:
-        self.num_pages = num_pages
-        self.index = PrefixIndex()
+    def __init__(self, num_pages: int, index: PrefixIndex, clock: Callable[[], float] = time.time) -> None:
+        self.num_pages, self.index, self.clock = num_pages, index, clock
         self._num_touched = 0  # higher pages have never been used, and so take no memory on a CPU
         self._freed: list[int] = []
-        self._idle = OrderedDict[PageNode, None]()
+        self._idle = EvictionQueue(num_pages)
         self._copies: list[tuple[int, int]] = []
+        self._changed: list[PageNode] = []
 
     @property
     def num_free(self) -> int:
@@ -42,21 +52,23 @@ class PagePool:
     def num_available(self) -> int:
         return self.num_free + len(self._idle)
 
-    def lease(self, match: Match, num_tokens: int, *, spare_pages: int = 0) -> Lease | None:
-        """Pages for `num_tokens` that start with the match's KV, if that leaves `spare_pages` available."""
+    def has_room(self, match: Match, num_tokens: int, *, spare_pages: int) -> bool:
         num_shared = sum(node.num_users > 0 for node in match.whole)
-        if pages_for(num_tokens) - num_shared + spare_pages > self.num_available:
-            return None
-        lease = Lease(self.index.root(match.root_key), [node.page for node in match.whole], list(match.whole))
+        return pages_for(num_tokens) - num_shared + spare_pages <= self.num_available
+
+    def lease(self, match: Match, num_tokens: int, bonus: float) -> Lease:
+        """Pages for `num_tokens` that start with the KV of a match on the device. There must be room."""
+        pages = [page for node in match.nodes if (page := node.page) is not None]
+        source = pages.pop() if match.partial else None
+        lease = Lease(self.index.root(match.owner), pages, list(match.whole), bonus, self.clock())
         lease.root.num_users += 1
         for node in match.whole:
             self._hold(node)
-        if match.partial and match.partial in self._idle:
-            self._idle.move_to_end(match.partial)
+        self._use(match.nodes, lease.started_at, bonus)
         self.grow(lease, num_tokens)
-        if match.partial:
-            # The source may be evicted by now. That is safe, because copies run in order before a step writes.
-            self._copies.append((match.partial.page, lease.pages[len(match.whole)]))
+        if source is not None:
+            # The source may be evicted by now. That is safe, because copies run in order before anything else writes.
+            self._copies.append((source, lease.pages[len(match.whole)]))
         return lease
 
     def grow(self, lease: Lease, num_tokens: int) -> bool:
@@ -68,65 +80,126 @@ class PagePool:
         return True
 
     def take_copies(self) -> list[tuple[int, int]]:
-        """(source, target) pages, to be copied in this order before the next forward pass."""
+        """(source, target) pages, to be copied in this order before the next forward pass or load."""
         copies, self._copies = self._copies, []
         return copies
 
+    def take_changed(self) -> list[PageNode]:
+        """Nodes that the lower tiers should hear of, because they are new, used, pinned or gone."""
+        changed, self._changed = self._changed, []
+        return changed
+
     def publish(self, lease: Lease, token_ids: "array[int]", num_computed: int) -> None:
         """Offer the KV of the first `num_computed` tokens to others. What is already stored is not stored twice."""
-        if lease.tail:
-            self.index.remove(lease.tail)
-            lease.tail = None
+        if lease.root.is_erased:
+            return
+        if tail := lease.tail:
+            tail.num_users -= 1
+            self._detach(tail)
+        lease.tail = lease.cover = None
         for start in range(len(lease.nodes) * PAGE_SIZE, num_computed, PAGE_SIZE):
-            place, stop = len(lease.nodes), min(start + PAGE_SIZE, num_computed)
-            parent, tokens = lease.nodes[-1] if lease.nodes else lease.root, token_ids[start:stop].tobytes()
-            before, after = self.index.neighbours(parent, tokens)
-            node = after if after and after.tokens.startswith(tokens) else None
-            if node is None:
-                node = self.index.insert(parent, tokens, lease.pages[place])
-                if before and before in self._idle and tokens.startswith(before.tokens):
-                    self._freed.append(self._evict(before))
-            elif stop - start < PAGE_SIZE:
-                return
-            else:
+            place, tokens = len(lease.nodes), token_ids[start : min(start + PAGE_SIZE, num_computed)].tobytes()
+            parent, is_full = lease.nodes[-1] if lease.nodes else lease.root, len(tokens) == FULL_PAGE_BYTES
+            node = self._node_for(lease.root, parent, tokens)
+            if node.page is None:
+                node.page = lease.pages[place]
+                self.index.note_moved(node)
+            elif is_full:
                 self._freed.append(lease.pages[place])
                 lease.pages[place] = node.page
-            self._hold(node)
-            if stop - start < PAGE_SIZE:
-                lease.tail = node
             else:
+                lease.cover = node
+                break
+            self._hold(node)
+            self._use([node], lease.started_at, lease.bonus)
+            if is_full:
                 lease.nodes.append(node)
+            else:
+                lease.tail = node
 
     def release(self, lease: Lease) -> None:
-        indexed = [*lease.nodes, lease.tail] if lease.tail else lease.nodes
-        self._freed += reversed(lease.pages[len(indexed) :])
-        for node in reversed(indexed):
+        self._freed += reversed(lease.pages[len(lease.held) :])
+        for node in lease.held:
             node.num_users -= 1
-            if not node.num_users:
-                self._idle[node] = None
+        if lease.root.is_erased:
+            for node in lease.held:
+                self.discard(node)
+        else:
+            cover = [lease.cover] if lease.cover and lease.cover in self.index else []
+            self._use(lease.held + cover, self.clock(), lease.bonus)
         lease.root.num_users -= 1
-        self.index.drop_if_empty_root(lease.root)
+        self.index.drop_if_unused(lease.root)
+
+    def pin(self, nodes: list[PageNode], until: float) -> None:
+        for node in nodes:
+            node.pinned_until = max(node.pinned_until, until)
+        self._requeue(nodes)
+
+    def demote_branch(self, last_key: bytes, path: list[PageNode], rank: float) -> None:
+        """Lower the pages that lead from `path` to this one, as far back as they lead nowhere else."""
+        node: Node | None = self.index.nodes.get(last_key)
+        branch: list[PageNode] = []
+        while (
+            isinstance(node, PageNode)
+            and len(node.children) == bool(branch)
+            and node not in path[node.depth - 1 : node.depth]
+        ):
+            node.rank = min(node.rank, rank)
+            branch.append(node)
+            node = node.parent
+        self._requeue(branch)
+
+    def discard(self, node: PageNode) -> None:
+        """Free a node's page, unless a lease holds it."""
+        if node.page is not None and not node.num_users:
+            self._freed.append(self._detach(node))
 
     def check_integrity(self, leases: list[Lease]) -> None:
         """Assert that every page has exactly one place, given all live leases."""
-        nodes = self.index.nodes.values()
-        holds = [[*lease.nodes, *filter(None, [lease.tail])] for lease in leases]
-        private = [page for lease, held in zip(leases, holds, strict=True) for page in lease.pages[len(held) :]]
-        assert sorted([*self._freed, *private, *(node.page for node in nodes)]) == list(range(self._num_touched))
+        users = Counter(node for lease in leases for node in lease.held)
+        private = [page for lease in leases for page in lease.pages[len(lease.held) :]]
+        indexed = [node.page for node in {*self.index.nodes.values(), *users} if node.page is not None]
+        assert sorted([*self._freed, *private, *indexed]) == list(range(self._num_touched))
         assert self._num_touched <= self.num_pages
-        users = Counter(node for held in holds for node in held)
-        for node in nodes:
+        assert len(self._idle) == len(indexed) - len(users)
+        for node in self.index.nodes.values():
             assert node.num_users == users[node]
-            assert (node in self._idle) == (node.num_users == 0)
+            assert (node in self._idle) == (node.page is not None and not node.num_users)
             assert node in node.parent.children
-            assert node.parent is (self.index.nodes.get(node.parent.key) or self.index.roots[node.parent.key])
-        for lease, held in zip(leases, holds, strict=True):
-            assert lease.pages[: len(held)] == [node.page for node in held]
+            assert node.parent is (self.index.nodes.get(node.parent.key) or self.index.roots[node.root.owner])
+        for lease in leases:
+            assert lease.pages[: len(lease.held)] == [node.page for node in lease.held]
         assert all(root.children or root.num_users for root in self.index.roots.values())
+
+    def _node_for(self, root: Root, parent: Node, tokens: bytes) -> PageNode:
+        """The node with these tokens, or one on the device that starts with them, or a new one."""
+        before, after = (next(iter(side), None) for side in self.index.neighbours(parent, tokens, 1))
+        if after and (after.tokens == tokens or (after.tokens.startswith(tokens) and after.page is not None)):
+            return after
+        node = self.index.insert(root, parent, tokens)
+        if before and tokens.startswith(before.tokens) and not before.num_users:  # the new page replaces it
+            node.rank, node.pinned_until = before.rank, before.pinned_until
+            self.discard(before)
+            if before in self.index:
+                self.index.remove(before)
+            self._changed.append(before)
+        return node
 
     def _hold(self, node: PageNode) -> None:
         node.num_users += 1
-        self._idle.pop(node, None)
+        self._idle.discard(node)
+
+    def _use(self, nodes: list[PageNode], now: float, bonus: float) -> None:
+        for node in nodes:
+            node.used_at, node.rank = max(node.used_at, now), max(node.rank, now + bonus)
+        self._requeue(nodes)
+
+    def _requeue(self, nodes: list[PageNode]) -> None:
+        now = self.clock()
+        for node in nodes:
+            if node.page is not None and not node.num_users:
+                self._idle.put(node, now)
+        self._changed += nodes
 
     def _take_page(self) -> int:
         if self._freed:
@@ -134,9 +207,13 @@ class PagePool:
         if self._num_touched < self.num_pages:
             self._num_touched += 1
             return self._num_touched - 1
-        return self._evict(next(iter(self._idle)))
+        return self._detach(self._idle.pop(self.clock()))
 
-    def _evict(self, leaf: PageNode) -> int:
-        del self._idle[leaf]
-        self.index.remove(leaf)
-        return leaf.page
+    def _detach(self, node: PageNode) -> int:
+        page, node.page = node.page, None
+        assert page is not None
+        node.num_moves += 1
+        self._idle.discard(node)
+        if not node.root.is_erased:
+            self.index.note_moved(node)
+        return page

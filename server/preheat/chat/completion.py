@@ -1,15 +1,16 @@
 """A request from its submission to its bill."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass, replace
+from typing import Any
 
-from preheat.billing.prices import Prices
-from preheat.billing.receipt import Receipt
+from preheat.chat.assessment import Assessment
 from preheat.chat.metrics import Metrics
 from preheat.chat.output import Delta, OutputParser
 from preheat.engine.client import Ticket
-from preheat.engine.messages import Admitted, Token
+from preheat.engine.messages import Admitted, Prefilled, Reuse, Token
 from preheat.errors import RequestError
 
 
@@ -19,14 +20,17 @@ class Completion:
 
     ticket: Ticket
     parsers: list[OutputParser]
-    prompt_breakdown: Mapping[str, int]
-    prices: Prices
     metrics: Metrics
     arrived_at: float
+    assess: Callable[[Reuse], Coroutine[Any, Any, Assessment]]
+    on_reply: Callable[[str], None]
+    """Gets the first choice's answer, if the request runs to its end."""
 
     def __post_init__(self) -> None:
-        self._cached_tokens = 0
-        self._last_token_at: float | None = None
+        self._reuse: Reuse | None = None
+        self._assessing: asyncio.Task[Assessment] | None = None  # from the first token on, beside the stream
+        self._last_token_at = self.arrived_at
+        self._answer: list[str] = []
         self._num_unfinished = len(self.parsers)
         self._has_failed = self._is_closed = False
 
@@ -41,34 +45,50 @@ class Completion:
             deltas: dict[int, Delta] = {}
             for event in events:
                 if isinstance(event, Admitted):
-                    self._cached_tokens = event.cached_tokens
-                    self.metrics.queue_seconds.observe(time.perf_counter() - self.arrived_at)
+                    self._reuse = event.reuse
+                    self.metrics.queue_seconds.observe(time.time() - self.arrived_at)
+                elif isinstance(event, Prefilled):
+                    deltas = {choice: Delta(choice, finish_reason="length") for choice in range(len(self.parsers))}
+                    self._num_unfinished = 0
                 elif not self.parsers[event.choice].is_finished:  # tokens past a stop string are not billed
                     self._parse(event, deltas.setdefault(event.choice, Delta(event.choice)))
             if deltas:
-                self._time_tokens()
+                self._note(deltas)
                 yield list(deltas.values())
 
-    def receipt(self) -> Receipt:
-        return Receipt(
-            prices=self.prices,
-            prompt_tokens=sum(self.prompt_breakdown.values()),
-            cached_tokens=self._cached_tokens,
-            output_tokens=sum(parser.num_tokens for parser in self.parsers),
-            reasoning_tokens=sum(parser.num_reasoning_tokens for parser in self.parsers),
-            prompt_breakdown=self.prompt_breakdown,
-        )
+    async def settle(self) -> Assessment:
+        """The receipt and the cache report, after the last delta."""
+        assert self._assessing
+        assessment = self._with_output(await asyncio.shield(self._assessing))
+        self.close()
+        return assessment
 
     def close(self) -> None:
-        """Stop any work that remains, and settle. A failure costs nothing, nor does a hang-up before any token."""
+        """Stop any work that remains, and bill. A failure costs nothing, nor does a hang-up before any token."""
         if self._is_closed:
             return
         self._is_closed = True
         self.ticket.close()
         outcome = "failed" if self._has_failed else "cancelled" if self._num_unfinished else "completed"
         self.metrics.requests.labels(outcome).inc()
-        if self._last_token_at is not None and not self._has_failed:
-            self.metrics.add(self.receipt())
+        if self._assessing and not self._has_failed:
+            if self._assessing.done():
+                self._bill(self._assessing)
+            else:
+                self._assessing.add_done_callback(self._bill)
+        if outcome == "completed" and self.parsers[0].num_tokens:
+            self.on_reply("".join(self._answer))
+
+    def _bill(self, assessing: asyncio.Task[Assessment]) -> None:
+        if not assessing.cancelled():
+            self.metrics.add(self._with_output(assessing.result()))
+
+    def _with_output(self, assessment: Assessment) -> Assessment:
+        output = sum(parser.num_tokens for parser in self.parsers)
+        reasoning = sum(parser.num_reasoning_tokens for parser in self.parsers)
+        return replace(
+            assessment, receipt=replace(assessment.receipt, output_tokens=output, reasoning_tokens=reasoning)
+        )
 
     def _parse(self, token: Token, delta: Delta) -> None:
         self.parsers[token.choice].push(token, delta)
@@ -77,10 +97,13 @@ class Completion:
             if not token.finish_reason:
                 self.ticket.stop_choice(token.choice)
 
-    def _time_tokens(self) -> None:
-        now = time.perf_counter()
-        if self._last_token_at is None:
-            self.metrics.first_token_seconds.observe(now - self.arrived_at)
-        else:
-            self.metrics.token_gap_seconds.observe(now - self._last_token_at)
+    def _note(self, deltas: dict[int, Delta]) -> None:
+        now = time.time()
+        latency = self.metrics.token_gap_seconds if self._assessing else self.metrics.first_token_seconds
+        latency.observe(now - self._last_token_at)
         self._last_token_at = now
+        if self._assessing is None:
+            assert self._reuse
+            self._assessing = asyncio.create_task(self.assess(self._reuse))
+        if 0 in deltas:
+            self._answer.append(deltas[0].content)

@@ -1,17 +1,20 @@
 """The figures behind /metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from preheat.billing.prices import dollars
-from preheat.billing.receipt import Receipt
+from preheat.billing.receipt import TOKEN_KINDS
+from preheat.cache.prefix_cache import DEVICE, TIER_NAMES
+from preheat.chat.assessment import Assessment
+from preheat.chat.misses import HINTS
 from preheat.engine.client import Engine
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_KINDS = ("uncached_input", "cached_input", "output")
+_OUTCOMES = ("completed", "cancelled", "failed", "refused")
 
 
 class Metrics(Collector):
@@ -25,25 +28,40 @@ class Metrics(Collector):
         self.queue_seconds = histogram("queue", "From a request's arrival until the worker reports it admitted.")
         self.first_token_seconds = histogram("first_token", "From a request's arrival until its first token.")
         self.token_gap_seconds = histogram("token_gap", "Between one request's tokens.")
-        self.requests = Counter("preheat_requests", "Chat requests, by how they ended.", ["outcome"], registry=registry)
-        for outcome in ("completed", "cancelled", "failed", "refused"):
-            self.requests.labels(outcome)
+
+        def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> Counter:
+            labelled = Counter(f"preheat_{name}", meaning, [label], registry=registry)
+            for value in values:
+                labelled.labels(value)
+            return labelled
+
+        self.requests = counter("requests", "Chat requests, by how they ended.", "outcome", _OUTCOMES)
+        self._hit_tokens = counter("cache_hit_tokens", "Cached tokens, by where they were.", "tier", TIER_NAMES)
+        self._misses = counter("cache_misses", "Requests that lost cached work.", "reason", HINTS)
+        self._lost_tokens = counter("cache_lost_tokens", "The tokens that those requests lost.", "reason", HINTS)
         # Whole numbers, so that the totals are exactly the sums of the receipts.
-        self._tokens, self._costs = dict.fromkeys(_KINDS, 0), dict.fromkeys(_KINDS, 0)
-        self._saved = self._num_hits = 0
+        self._tokens, self._costs = dict.fromkeys(TOKEN_KINDS, 0), dict.fromkeys(TOKEN_KINDS, 0)
+        self._saved = self._credited = self._num_hits = 0
         registry.register(self)
 
-    def add(self, receipt: Receipt) -> None:
+    def add(self, assessment: Assessment) -> None:
+        receipt = assessment.receipt
+        for tier, count in assessment.tiers.items():
+            self._hit_tokens.labels(tier).inc(count)
+        if miss := assessment.miss:
+            self._misses.labels(miss.reason).inc()
+            self._lost_tokens.labels(miss.reason).inc(miss.tokens_lost)
         for totals, amounts in ((self._tokens, receipt.tokens), (self._costs, receipt.costs)):
             for kind, amount in amounts.items():
                 totals[kind] += amount
         self._saved += receipt.saved
-        self._num_hits += receipt.cached_tokens > 0
+        self._credited += receipt.pin_credit
+        self._num_hits += receipt.prompt.cached > 0
 
     def collect(self) -> Iterator[Metric]:
         tokens = CounterMetricFamily("preheat_tokens", "Billed tokens.", labels=["kind"])
         costs = CounterMetricFamily("preheat_cost_dollars", "Billed cost.", labels=["kind"])
-        for kind in _KINDS:
+        for kind in TOKEN_KINDS:
             tokens.add_metric([kind], self._tokens[kind])
             costs.add_metric([kind], dollars(self._costs[kind]))
         yield from (tokens, costs)
@@ -51,8 +69,10 @@ class Metrics(Collector):
         engine, load = self._engine, self._engine.load
         for name, meaning, value in (
             ("saved_dollars", "What cached tokens would have cost in addition.", dollars(self._saved)),
+            ("pin_credit_dollars", "Refunds for pinned tokens that were computed again.", dollars(self._credited)),
+            ("preheated_tokens", "Tokens computed in idle time, and not billed.", engine.num_background_tokens),
             ("cache_hits", "Billed requests with any cached tokens.", self._num_hits),
-            ("computed_tokens", "Tokens that went through the model.", engine.num_computed_tokens),
+            ("computed_tokens", "Tokens that went through the model for requests.", engine.num_computed_tokens),
             ("preemptions", "Sequences set aside for lack of KV memory.", engine.num_preemptions),
             ("worker_restarts", "Workers that died.", engine.num_restarts),
         ):
@@ -65,7 +85,7 @@ class Metrics(Collector):
             (
                 "cache_capacity_tokens",
                 "Tokens that fit into the KV pool.",
-                engine.info.pool_tokens if engine.info else 0,
+                engine.info.capacity_tokens[DEVICE] if engine.info else 0,
             ),
             ("cache_stored_tokens", "Room in the pool that holds KV.", load.stored_tokens),
             ("cache_active_tokens", "Room in the pool that running choices hold.", load.active_tokens),

@@ -4,55 +4,86 @@ import asyncio
 import secrets
 import time
 from dataclasses import replace
+from functools import partial
 
+from preheat.billing.pins import PinBook
 from preheat.billing.prices import Prices
-from preheat.billing.receipt import PROMPT_SOURCES
+from preheat.cache.keys import Selection
+from preheat.chat.assessment import Assessment, Assessor
 from preheat.chat.completion import Completion
 from preheat.chat.metrics import Metrics
 from preheat.chat.output import OutputParser, ThinkTokens
+from preheat.chat.preheating import Preheater
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
 from preheat.engine.client import Engine
-from preheat.engine.messages import Job
-from preheat.errors import RequestError
+from preheat.engine.messages import Erase, Job, LookUp
+from preheat.errors import RequestError, StorageError
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.sampling.params import SamplingParams
-from preheat_model.text.prompt import Prompt
+from preheat_model.text.prompt import Conversation, Prompt
 from preheat_model.text.traced import TEMPLATE
 
 
 class ChatService:
-    def __init__(self, model: ServedModel, engine: Engine, prices: Prices) -> None:
-        self.model, self.engine, self.prices = model, engine, prices
+    def __init__(self, model: ServedModel, engine: Engine, prices: Prices, pins: PinBook, *, preheats: bool) -> None:
+        self.model, self.engine, self.prices, self.pins, self._preheats = model, engine, prices, pins, preheats
         self.metrics = Metrics(engine)
+        self._assessor, self._preheater = Assessor(model, engine, pins, prices), Preheater(model.prompts, engine)
+        self._num_erasures = 0
 
     async def start(self, request: ChatRequest) -> Completion:
-        arrived_at = time.perf_counter()
-        max_context = self.engine.check_accepting().max_context
+        arrived_at, num_erasures = time.time(), self._num_erasures
+        self.engine.check_accepting()
+        prompt, job = await self._prepare(request)
+
+        def on_reply(answer: str) -> None:
+            if self._preheats and self._num_erasures == num_erasures:  # or it might bring back what was erased
+                self._preheater.note(self._conversation(request), answer, request.scope)
+
+        parser = partial(
+            OutputParser, self.model.tokenizer, request.stop, starts_in_reasoning=self._is_reasoning(prompt)
+        )
+        return Completion(
+            parsers=[parser() for _ in range(request.num_choices)],
+            metrics=self.metrics,
+            arrived_at=arrived_at,
+            assess=lambda reuse: self._assessor.assess(request, prompt, reuse, arrived_at),
+            on_reply=on_reply,
+            ticket=self.engine.submit(job),
+        )
+
+    async def quote(self, request: ChatRequest) -> tuple[Assessment, int]:
+        """What the prompt would cost now, and the most tokens that could follow. Nothing is computed or changed."""
+        prompt, job = await self._prepare(request)
+        reuse = await self.engine.ask(LookUp(request.scope, prompt.token_ids))
+        assessment = await self._assessor.assess(request, prompt, reuse, time.time(), is_quote=True)
+        return assessment, job.max_tokens * job.num_choices
+
+    async def erase(self, selection: Selection) -> None:
+        self._num_erasures += 1
+        self._preheater.forget(selection)
+        failure = await self.engine.ask(Erase(selection))
+        self.model.prompts.forget()
+        await asyncio.to_thread(self.pins.erase, selection)
+        if failure:
+            raise StorageError(f"Some entries could not be erased: {failure}")
+
+    async def _prepare(self, request: ChatRequest) -> tuple[Prompt, Job]:
         sampling = self._sampling(request)
         # In a thread, so that a long prompt does not hold up the streams.
-        prompt = await asyncio.to_thread(self._render, request, max_context)
+        prompt = await asyncio.to_thread(self._render, request, self.engine.require_info().max_context)
         # A worker that restarted meanwhile may have found less memory.
-        room = self.engine.check_accepting().max_context - len(prompt.token_ids)
+        room = self.engine.require_info().max_context - len(prompt.token_ids)
         if room < 1:
             raise _too_long(PromptTooLongError(len(prompt.token_ids)), room + len(prompt.token_ids))
-        job = Job(
+        return prompt, Job(
             prompt=prompt.token_ids,
-            max_tokens=min(request.max_tokens or room, room),
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
             sampling=sampling,
             scope=request.scope,
             num_choices=request.num_choices,
             stop_token_ids=frozenset() if request.ignore_eos else self.model.stop_token_ids,
-        )
-        counts, in_reasoning = prompt.count_by_kind(), self._ends_in_reasoning(prompt)
-        tokenizer, choices = self.model.tokenizer, range(request.num_choices)
-        return Completion(
-            parsers=[OutputParser(tokenizer, request.stop, starts_in_reasoning=in_reasoning) for _ in choices],
-            prompt_breakdown={kind: counts[kind] for kind in PROMPT_SOURCES},
-            prices=self.prices,
-            metrics=self.metrics,
-            arrived_at=arrived_at,
-            ticket=self.engine.submit(job),
         )
 
     def _sampling(self, request: ChatRequest) -> SamplingParams:
@@ -63,17 +94,22 @@ class ChatService:
                 raise RequestError(message, param="logit_bias")
         return sampling
 
+    def _conversation(self, request: ChatRequest) -> Conversation:
+        return replace(
+            request.conversation, variables={**self.model.template_variables, **request.conversation.variables}
+        )
+
     def _render(self, request: ChatRequest, max_context: int) -> Prompt:
-        variables = {**self.model.template_variables, **request.conversation.variables}
-        conversation = replace(request.conversation, variables=variables)
         try:
-            return self.model.prompts.build(conversation, owner=request.scope, max_tokens=max_context - 1)
+            return self.model.prompts.build(
+                self._conversation(request), owner=request.scope, max_tokens=max_context - 1
+            )
         except PromptTooLongError as error:
             raise _too_long(error, max_context) from None
         except TemplateError as error:
             raise RequestError(str(error), param="messages") from None
 
-    def _ends_in_reasoning(self, prompt: Prompt) -> bool:
+    def _is_reasoning(self, prompt: Prompt) -> bool:
         """Whether the template opened the reasoning itself, with at most a line break after the tag."""
         opening, last = ThinkTokens.of(self.model.tokenizer).opening, len(prompt.token_ids) - 1
         if last and self.model.tokenizer.token_bytes(prompt.token_ids[last]).isspace():

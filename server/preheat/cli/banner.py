@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import astuple
 
 from preheat.billing.prices import dollars
 from preheat.chat.service import ChatService
@@ -13,10 +14,13 @@ def banner(service: ChatService, url: str, *, wanted_context: int, needs_key: bo
     context = f"{info.max_context:,} tokens"
     if info.max_context < wanted_context:
         context += f" (lowered from {wanted_context:,} to fit the cache; see --cache-device)"
-    pool = format_bytes(info.pool_tokens * info.bytes_per_token)
-    uncached, cached, output = (
-        f"${dollars(10**6 * price):.2f}" for price in (prices.input, prices.cached, prices.output)
-    )
+    rooms = [
+        f"{name}: {tokens:,} tokens ({format_bytes(tokens * info.bytes_per_token)})"
+        for name, tokens in info.capacity_tokens.items()
+        if tokens
+    ]
+    storage = f"stored in {info.disk_folder}; --cache-disk 0 stops that" if info.disk_folder else "kept in memory only"
+    uncached, cached, output, short_pin, long_pin = (f"${dollars(10**6 * price):.2f}" for price in astuple(prices))
     question = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 60})
     key = ' -H "Authorization: Bearer $PREHEAT_API_KEY"' if needs_key else ""
     return f"""
@@ -24,8 +28,9 @@ Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights
 
   Back end  {info.backend}, on {info.device}
   Context   {context}
-  Cache     {info.pool_tokens:,} tokens fit, at {info.bytes_per_token:,} bytes per token ({pool}, in memory only)
-  Prices    per million tokens: input {uncached}, cached {cached}, output {output}
+  Cache     {info.bytes_per_token:,} bytes per token; {", ".join(rooms)}
+  Prompts   {storage}
+  Prices    per million tokens: input {uncached}, cached {cached}, output {output}, pinning {short_pin} or {long_pin}
 
 Send this twice, and compare the `usage` of the replies:
 

@@ -10,7 +10,9 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
+from preheat.cache.keys import Scope, Selection
 from preheat.cli.settings import Settings, UserPath, flag_of, load_settings
+from preheat.errors import SettingsError
 from preheat_model.errors import PreheatError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -49,25 +51,64 @@ def _has_plain_default(field: FieldInfo) -> bool:
     return bool(field.default) and not field.default_factory
 
 
-def _with_settings(command: Callable[[Settings], None]) -> Callable[..., None]:
-    def run(**flags: Any) -> None:
-        try:
-            command(load_settings({name: value for name, value in flags.items() if value is not None}))
-        except PreheatError as error:
-            typer.echo(f"preheat: {error}", err=True)
-            raise typer.Exit(1) from None
+def _with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags of these settings, in place of its first parameter."""
 
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
-    parameters = [_parameter(name, field) for name, field in Settings.model_fields.items()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def run(**options: Any) -> None:
+            flags = {name: value for name in names if (value := options.pop(name)) is not None}
+            try:
+                command(load_settings(flags), **options)
+            except PreheatError as error:
+                typer.echo(f"preheat: {error}", err=True)
+                raise typer.Exit(1) from None
+
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = own + [_parameter(name, Settings.model_fields[name]) for name in names]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+# Each command imports what it needs, so that the others and --help need not wait for it.
 
 
 @app.command()
-@_with_settings
+@_with_settings(*Settings.model_fields)
 def serve(settings: Settings) -> None:
     """Serve a model. Each flag can also be a PREHEAT_* variable or a line of the --config file."""
-    from preheat.cli.serve import run_server  # so that --help need not wait for the server's imports
+    from preheat.cli.serve import run_server
 
     run_server(settings)
+
+
+cache_app = typer.Typer()
+app.add_typer(cache_app, name="cache")
+
+
+@cache_app.callback(invoke_without_command=True)
+@_with_settings("data_dir", "config")
+def cache(
+    settings: Settings,
+    context: typer.Context,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what the data folder holds, by tenant."""
+    from preheat.cli.cache import show_cache
+
+    if context.invoked_subcommand is None:
+        show_cache(settings.data_dir, as_json=as_json)
+    elif any(context.params.values()):  # ignoring them could erase the wrong folder
+        raise SettingsError(f"Put the flags after `{context.invoked_subcommand}`.")
+
+
+@cache_app.command()
+@_with_settings("data_dir", "config")
+def clear(settings: Settings, salt: Annotated[str | None, typer.Option(help="Only this cache_salt's.")] = None) -> None:
+    """Erase the cached prompts and the pins in the data folder."""
+    from preheat.cli.cache import clear_cache
+
+    clear_cache(settings.data_dir, Selection() if salt is None else Selection.of(Scope().tenant, salt))

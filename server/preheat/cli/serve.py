@@ -13,14 +13,16 @@ import uvloop
 from starlette.types import ASGIApp
 
 from preheat.api.app import create_app
+from preheat.billing.database import Database
 from preheat.billing.keys import KEY_FILE, digest_key, stored_key_digest
+from preheat.billing.pins import PinBook
 from preheat.billing.prices import Prices
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import ChatService
 from preheat.cli.banner import banner
 from preheat.cli.settings import Settings, read_text_file
 from preheat.engine.client import Engine
-from preheat.engine.messages import WorkerConfig
+from preheat.engine.messages import CacheConfig, WorkerConfig
 from preheat.errors import SettingsError
 from preheat.logs import configure_logging
 from preheat_model.checkpoint import Checkpoint
@@ -79,7 +81,15 @@ def _worker_config(settings: Settings) -> WorkerConfig:
         plain_torch=settings.plain_torch,
         random_weights=settings.random_weights,
         max_context=settings.max_context or model.max_context,
-        pool_bytes=settings.cache_device,
+        cache=CacheConfig(
+            device_bytes=settings.cache_device,
+            ram_bytes=settings.cache_ram,
+            disk_bytes=settings.cache_disk,
+            data_dir=settings.data_dir.absolute(),
+            disk_write_rate=settings.cache_write_rate,
+            expiry_seconds=settings.cache_days * 24 * 3600,
+            min_tokens=settings.min_cache_tokens,
+        ),
     )
 
 
@@ -121,7 +131,9 @@ async def _serve(settings: Settings, config: WorkerConfig, listener: socket.sock
     engine = Engine(config, max_jobs=settings.max_queue)
     await engine.spawn()
     try:
-        service = ChatService(_served_model(settings, config), engine, Prices())
+        pins = PinBook(Database(settings.data_dir), min_tokens=settings.min_cache_tokens)
+        pins.list_live()  # migrates the file, or finds out now that it cannot be read
+        service = ChatService(_served_model(settings, config), engine, Prices(), pins, preheats=not settings.no_preheat)
         app = create_app(service, key_digest=key_digest, local_only=not settings.allow_no_key)
         server = _DrainingServer(app, engine, settings.drain_seconds)
         url = _url_of(listener)

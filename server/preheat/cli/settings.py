@@ -59,6 +59,14 @@ class Settings(BaseSettings):
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1, mps, or another torch device.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads. By default, one for each usable core.")
     cache_device: ByteSize | None = Field(None, description="The size of the KV cache on the device, such as 4GiB.")
+    cache_ram: ByteSize | None = Field(None, description="The size of the cache in main memory, under a GPU.")
+    cache_disk: ByteSize | None = Field(None, description="The size of the cache in the data folder. 0 turns it off.")
+    cache_write_rate: ByteSize = Field(  # type: ignore[assignment]
+        "10MiB", gt=0, description="The most that the cache writes to disk in a second, on average."
+    )
+    cache_days: float = Field(7, gt=0, le=36_500, description="Days after which an unused, unpinned entry expires.")
+    min_cache_tokens: int = Field(0, ge=0, description="Shorter prefixes are neither reused nor pinned.")
+    no_preheat: bool = Field(False, description="Do not use idle time to prepare for a conversation's next turn.")
     plain_torch: bool = Field(False, description="Use the slow reference back end instead of the tuned kernels.")
     random_weights: bool = Field(False, description="Make up the weights instead of loading them, for benchmarks.")
 

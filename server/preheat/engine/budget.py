@@ -7,6 +7,7 @@ from preheat.engine.sequence import Sequence
 
 BUSY_STEP_SECONDS = 0.1  # while streams are waiting for their next token
 QUIET_STEP_SECONDS = 0.25  # otherwise: only new arrivals and hang-ups wait
+BACKGROUND_STEP_SECONDS = 0.02
 MIN_WORK = 24  # below this, a step spends its time reading the weights
 
 
@@ -19,6 +20,10 @@ class PrefillBudget:
 
     def work(self, start: int, num_tokens: int) -> float:
         return num_tokens * (1 + (start + num_tokens / 2) / self._break_even)
+
+    def seconds(self, start: int, num_tokens: int) -> float:
+        """Infinite until a step has been measured."""
+        return self.work(start, num_tokens) / self._work_per_second if self._work_per_second else math.inf
 
     def observe(self, work: float, seconds: float) -> None:
         """Learn from a step that spent its whole budget."""
@@ -34,6 +39,8 @@ class PrefillBudget:
         if not behind:
             return
         seconds = BUSY_STEP_SECONDS if busy else QUIET_STEP_SECONDS
+        if behind[0].job.is_background:
+            seconds = BACKGROUND_STEP_SECONDS
         left = min(max(self._work_per_second * seconds, MIN_WORK), max_tokens)
         oldest = behind[0]
         held = min(max(left / 2, 1), self.work(oldest.num_scheduled_tokens, oldest.num_tokens_behind))

@@ -9,12 +9,20 @@ import sys
 from typing import Any, Literal
 
 from preheat.engine.messages import (
+    EXIT_SECONDS,
     HEADER_BYTES,
     Admitted,
+    Answer,
+    Ask,
     Cancel,
+    Erase,
     Failed,
     Job,
     Load,
+    LookUp,
+    MeasureUse,
+    Pin,
+    Prefilled,
     Ready,
     Report,
     Submit,
@@ -36,11 +44,11 @@ class Ticket:
 
     def __init__(self, engine: "Engine", job_id: int) -> None:
         self._engine, self.job_id = engine, job_id
-        self._events: list[Admitted | Token] = []
+        self._events: list[Admitted | Prefilled | Token] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
-    async def next_events(self) -> list[Admitted | Token]:
+    async def next_events(self) -> list[Admitted | Prefilled | Token]:
         """All that has arrived since the last call, so a slow reader catches up in one go."""
         while not self._events:
             if self._error:
@@ -50,7 +58,7 @@ class Ticket:
         events, self._events = self._events, []
         return events
 
-    def deliver(self, event: Admitted | Token | RequestError) -> None:
+    def deliver(self, event: Admitted | Prefilled | Token | RequestError) -> None:
         if isinstance(event, RequestError):
             self._error = event
         else:
@@ -69,15 +77,18 @@ class Engine:
         self._config, self._max_jobs = config, max_jobs
         self._process: asyncio.subprocess.Process | None = None
         self._tickets: dict[int, Ticket] = {}
-        self._job_ids = itertools.count()
+        self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._ids = itertools.count()
+        self._background: Ticket | None = None
         self.state: State = "starting"
         self.info: Ready | None = None
         self.load = Load()
-        self.num_computed_tokens = self.num_preemptions = self.num_restarts = 0
+        self.num_computed_tokens = self.num_background_tokens = self.num_preemptions = self.num_restarts = 0
 
     @property
     def num_jobs(self) -> int:
-        return len(self._tickets)
+        """Those of clients."""
+        return len(self._tickets) - bool(self._background)
 
     def require_info(self) -> Ready:
         if self.state != "ready" or self.info is None:
@@ -92,8 +103,12 @@ class Engine:
         return info
 
     def submit(self, job: Job) -> Ticket:
+        """Any job interrupts a background job."""
         self.check_accepting()
-        ticket = Ticket(self, next(self._job_ids))
+        self.interrupt_background()
+        ticket = Ticket(self, next(self._ids))
+        if job.is_background:
+            self._background = ticket
         self._tickets[ticket.job_id] = ticket
         self._send(Submit(ticket.job_id, job))
         return ticket
@@ -101,8 +116,27 @@ class Engine:
     def cancel(self, command: Cancel) -> None:
         if command.job_id in self._tickets:
             self._send(command)
-            if command.choice is None:
-                del self._tickets[command.job_id]
+            if command.choice is None and self._tickets.pop(command.job_id) is self._background:
+                self._background = None
+
+    def interrupt_background(self) -> None:
+        if ticket := self._background:
+            ticket.deliver(UnavailableError("Interrupted."))
+            ticket.close()
+
+    def pin(self, command: Pin) -> None:
+        if self.state == "ready":
+            self._send(command)
+
+    async def ask(self, question: LookUp | MeasureUse | Erase) -> Any:
+        self.require_info()
+        question_id = next(self._ids)
+        self._questions[question_id] = asyncio.get_running_loop().create_future()
+        self._send(Ask(question_id, question))
+        try:
+            return await self._questions[question_id]
+        finally:
+            del self._questions[question_id]
 
     async def spawn(self) -> None:
         """Start a worker. It loads the model while the caller does other things."""
@@ -123,8 +157,11 @@ class Engine:
     async def supervise(self) -> None:
         """Route events and replace a worker that dies, until cancelled."""
         while True:
-            while report := await self._receive():
-                self._route(report)
+            while message := await self._receive():
+                if isinstance(message, Report):
+                    self._route(message)
+                else:
+                    self._answer(message)
             self.state, self.load = "restarting", Load()
             self.fail_all("The worker stopped and is being restarted. Try again.")
             logger.error("The worker exited with status %s. Restarting it.", await self._reap())
@@ -135,6 +172,9 @@ class Engine:
         for ticket in list(self._tickets.values()):
             ticket.deliver(UnavailableError(reason, code="worker_stopped"))
             ticket.close()
+        for answer in self._questions.values():
+            if not answer.done():
+                answer.set_exception(UnavailableError(reason, code="worker_stopped"))
 
     async def stop(self) -> None:
         self.state = "stopping"
@@ -155,10 +195,15 @@ class Engine:
     def _route(self, report: Report) -> None:
         self.load = report.load
         self.num_computed_tokens += report.num_computed_tokens
+        self.num_background_tokens += report.num_background_tokens
         self.num_preemptions += report.num_preemptions
         for event in report.events:
             if ticket := self._tickets.get(event.job_id):
                 ticket.deliver(ComputeError(event.reason, code="not_finite") if isinstance(event, Failed) else event)
+
+    def _answer(self, message: Answer) -> None:
+        if (answer := self._questions.get(message.question_id)) and not answer.done():
+            answer.set_result(message.value)
 
     def _send(self, message: object) -> None:
         if self._process and self._process.stdin and not self._process.stdin.is_closing():
@@ -181,7 +226,7 @@ class Engine:
         assert process.stdin
         process.stdin.close()
         try:
-            return await asyncio.wait_for(process.wait(), 5)
+            return await asyncio.wait_for(process.wait(), EXIT_SECONDS + 5)
         except TimeoutError:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()

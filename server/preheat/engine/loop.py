@@ -1,41 +1,66 @@
 """The worker's loop: take commands, plan a step, run it, report."""
 
+import contextlib
+import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
 
-from preheat.engine.messages import Cancel, Report, Submit
+from preheat.engine.messages import (
+    EXIT_SECONDS,
+    Answer,
+    Ask,
+    Cancel,
+    Command,
+    Erase,
+    LookUp,
+    MeasureUse,
+    Pin,
+    Report,
+    Submit,
+)
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Scheduler, Step
+from preheat_model.errors import first_line
 from preheat_model.sampling.sampler import Samples
+
+Inbox = SimpleQueue[Command | Callable[[], None] | None]
+"""Commands from the API process, results from the tiers' threads, and None to stop."""
+
+_EXPIRE_SECONDS = 3600
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self._scheduler, self._runner = scheduler, runner
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, inbox: Inbox, send: Callable[[Report | Answer], None]
+    ) -> None:
+        self._scheduler, self._cache, self._runner = scheduler, scheduler.cache, runner
+        self._inbox, self._send = inbox, send
         self._in_flight: tuple[Step, Samples] | None = None
         self._started_at = 0.0
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self._in_flight or self._scheduler.running or self._scheduler.waiting)
+    def serve(self) -> None:
+        has_work, expire_at = False, time.monotonic() + _EXPIRE_SECONDS
+        while self.take_messages(wait_seconds=0 if has_work else _EXPIRE_SECONDS):
+            has_work = self.turn()
+            if time.monotonic() > expire_at:
+                self._cache.expire()
+                expire_at = time.monotonic() + _EXPIRE_SECONDS
+        self._scheduler.cancel_all()
+        self._cache.close(EXIT_SECONDS)
 
-    def serve(self, inbox: SimpleQueue[Submit | Cancel], send: Callable[[Report], None]) -> None:
-        while True:
-            if self.is_idle:
-                self.obey(inbox.get())
-            for _ in range(inbox.qsize()):
-                self.obey(inbox.get())
-            send(self.turn())
+    def take_messages(self, *, wait_seconds: float) -> bool:
+        """False when told to stop."""
+        with contextlib.suppress(Empty):
+            for index in range(max(self._inbox.qsize(), bool(wait_seconds))):
+                if (message := self._inbox.get(timeout=0 if index else wait_seconds)) is None:
+                    return False
+                self._obey(message)
+        return True
 
-    def obey(self, command: Submit | Cancel) -> None:
-        if isinstance(command, Submit):
-            self._scheduler.submit(*command)
-        else:
-            self._scheduler.cancel(*command)
-
-    def turn(self) -> Report:
-        """Finish one step. A device that works by itself is first given the next, so it never waits for Python."""
+    def turn(self) -> bool:
+        """Finish one step, if there is one. A device that works by itself first gets the next, so it never waits."""
         if self._in_flight is None:
             self._started_at = time.perf_counter()
         current, self._in_flight = self._in_flight or self._launch(), None
@@ -46,8 +71,34 @@ class StepLoop:
             now = time.perf_counter()
             self._scheduler.commit(step, samples, now - self._started_at)
             self._started_at = now
-        return self._scheduler.take_report()
+        self._send(self._scheduler.take_report())
+        self._cache.write_behind(self._scheduler.budget.seconds)
+        return current is not None
 
     def _launch(self) -> tuple[Step, Samples] | None:
         step = self._scheduler.plan()
+        self._runner.copy_pages(self._cache.pool.take_copies())
+        self._scheduler.admission.start_loads()
         return (step, self._runner.launch(step)) if step else None
+
+    def _obey(self, message: Command | Callable[[], None]) -> None:
+        match message:
+            case Submit(job_id, job):
+                self._scheduler.submit(job_id, job)
+            case Cancel(job_id, choice):
+                self._scheduler.cancel(job_id, choice)
+            case Pin(scope, token_ids, until):
+                self._cache.pin(scope.owner, token_ids, until)
+            case Ask(question_id, LookUp(scope, prompt)):
+                self._send(Answer(question_id, self._scheduler.admission.preview(scope.owner, prompt)))
+            case Ask(question_id, MeasureUse(tenant)):
+                self._send(Answer(question_id, self._cache.use_of(tenant)))
+            case Ask(question_id, Erase(selection)):
+                erasures = self._cache.erase(selection)
+                threading.Thread(target=self._answer_when_erased, args=(question_id, erasures), daemon=True).start()
+            case _ if callable(message):
+                message()
+
+    def _answer_when_erased(self, question_id: int, erasures: list[Future[None]]) -> None:
+        failures = [first_line(error) for erasure in erasures if (error := erasure.exception())]
+        self._inbox.put(lambda: self._send(Answer(question_id, failures[0] if failures else None)))

@@ -1,16 +1,22 @@
 """What the API process and the worker say to each other: pickles, each behind its length."""
 
+import math
 import pickle
 from array import array
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from preheat.cache.keys import Scope
+from preheat.cache.diagnosis import Evidence
+from preheat.cache.keys import Scope, Selection
+from preheat.cache.prefix_cache import WEEK_SECONDS
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.config import ModelConfig
 from preheat_model.sampling.params import Logprobs, SamplingParams
 
 HEADER_BYTES = 8
+EXIT_SECONDS = 20
+"""How long a worker whose input has closed may take to write its cache to disk."""
 FinishReason = Literal["stop", "length"]
 
 
@@ -19,7 +25,20 @@ def frame(message: object) -> bytes:
     return len(body).to_bytes(HEADER_BYTES) + body
 
 
-# To the worker: one WorkerConfig, then Submit and Cancel.
+# To the worker: one WorkerConfig, then commands.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig:
+    """A size of None is chosen from the room that there is."""
+
+    device_bytes: int | None = None
+    ram_bytes: int | None = None
+    disk_bytes: int | None = None
+    data_dir: Path | None = None
+    disk_write_rate: float = math.inf
+    expiry_seconds: float = WEEK_SECONDS
+    min_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +50,20 @@ class WorkerConfig:
     threads: int | None = None
     plain_torch: bool = False
     random_weights: bool = False
-    pool_bytes: int | None = None
+    cache: CacheConfig = field(default_factory=CacheConfig)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     prompt: "array[int]"
     max_tokens: int
-    sampling: SamplingParams
+    """With zero, the prompt is only cached."""
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     scope: Scope = Scope()
     num_choices: int = 1
     stop_token_ids: frozenset[int] = frozenset()
+    is_background: bool = False
+    """Our own guess at a later prompt. It runs in short steps, and tells nothing about the traffic."""
 
 
 class Submit(NamedTuple):
@@ -55,7 +77,45 @@ class Cancel(NamedTuple):
     """None cancels all choices."""
 
 
-# From the worker: a Ready or a LoadError, then one Report for each step.
+class Pin(NamedTuple):
+    scope: Scope
+    token_ids: "array[int]"
+    until: float
+
+
+class LookUp(NamedTuple):
+    """Answered with the `Reuse` that this prompt would get."""
+
+    scope: Scope
+    prompt: "array[int]"
+
+
+class MeasureUse(NamedTuple):
+    """Answered with a `TierUse` for each tier."""
+
+    tenant: str
+
+
+class Erase(NamedTuple):
+    """Answered with None when it is done, or with why it failed."""
+
+    selection: Selection
+
+
+class Ask(NamedTuple):
+    question_id: int
+    question: LookUp | MeasureUse | Erase
+
+
+Command = Submit | Cancel | Pin | Ask
+
+
+# From the worker: a Ready or a LoadError, then one Report for each step, and an Answer for each Ask.
+
+
+class Answer(NamedTuple):
+    question_id: int
+    value: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,14 +124,31 @@ class Ready:
     device: str
     max_context: int
     bytes_per_token: int
-    pool_tokens: int
+    capacity_tokens: dict[str, int]
+    """By tier. Zero for one that is off."""
+    disk_folder: Path | None
+
+
+class Reuse(NamedTuple):
+    tokens_by_tier: dict[str, int]
+    evidence: Evidence
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.tokens_by_tier.values())
 
 
 class Admitted(NamedTuple):
     """Sent once for a job, ahead of its first token."""
 
     job_id: int
-    cached_tokens: int
+    reuse: Reuse
+
+
+class Prefilled(NamedTuple):
+    """Ends a job that asked for no tokens."""
+
+    job_id: int
 
 
 class Token(NamedTuple):
@@ -87,7 +164,7 @@ class Failed(NamedTuple):
     reason: str
 
 
-Event = Admitted | Token | Failed
+Event = Admitted | Prefilled | Token | Failed
 
 
 class Load(NamedTuple):
@@ -103,5 +180,6 @@ class Report(NamedTuple):
     events: list[Event]
     load: Load
     num_computed_tokens: int
-    """Tokens that went through the model since the last report."""
+    """Tokens that went through the model since the last report, those of background jobs aside."""
+    num_background_tokens: int
     num_preemptions: int

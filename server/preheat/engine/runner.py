@@ -12,11 +12,10 @@ class Runner:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._backend = decoder, decoder.backend
         self._last: Samples | None = None
-        self.is_asynchronous = decoder.backend.is_asynchronous
+        self.is_asynchronous, self.copy_pages = decoder.backend.is_asynchronous, decoder.backend.copy_pages
 
     def launch(self, step: Step) -> Samples:
         upload = self._backend.upload
-        self._backend.copy_pages(step.copies)
         token_ids = upload(np.array(step.token_ids, np.int64))
         if step.carried:
             assert self._last

@@ -8,12 +8,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from preheat.cache.index import common_tokens
-from preheat.cache.keys import root_key
-from preheat.cache.pool import PagePool
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.engine.admission import Admission
 from preheat.engine.budget import PrefillBudget
-from preheat.engine.messages import Admitted, Event, Failed, Job, Load, Report, Token
-from preheat.engine.sequence import Sequence
+from preheat.engine.messages import Event, Failed, Job, Load, Prefilled, Report, Token
+from preheat.engine.sequence import JobState, Sequence
 from preheat_model.batch import PAGE_SIZE, Chunk
 from preheat_model.sampling.params import Draw, Sample, SamplingParams
 
@@ -25,13 +24,13 @@ class Limits(NamedTuple):
     max_sequences: int
     max_step_tokens: int
     """More than `max_sequences`."""
+    min_cached_tokens: int = 0
 
 
 @dataclass
 class Step:
     """`sequences`, `chunks` and `draws` run in parallel."""
 
-    copies: list[tuple[int, int]]
     sequences: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
@@ -42,26 +41,30 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, budget: PrefillBudget, limits: Limits, model_key: bytes) -> None:
-        self.pool, self._budget, self._limits, self._model_key = pool, budget, limits, model_key
+    def __init__(self, cache: PrefixCache, budget: PrefillBudget, limits: Limits) -> None:
+        self.cache, self.pool, self.budget, self._limits = cache, cache.pool, budget, limits
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self._jobs: dict[int, list[Sequence]] = {}
-        self._never_admitted: set[int] = set()
+        self._jobs: dict[int, JobState] = {}
         self._events: list[Event] = []
-        self._num_computed_tokens = self._num_preemptions = 0
+        self._num_computed_tokens = self._num_background_tokens = self._num_preemptions = 0
+        self.admission = Admission(cache, budget.seconds, self._events.append, limits.min_cached_tokens)
 
     def submit(self, job_id: int, job: Job) -> None:
         """The prompt and `max_tokens` together must fit into the pool."""
-        key = root_key(self._model_key, job.scope)
-        self._jobs[job_id] = [Sequence(job_id, job, choice, key, job.prompt) for choice in range(job.num_choices)]
-        self._never_admitted.add(job_id)
-        self.waiting += self._jobs[job_id]
+        self._jobs[job_id] = state = JobState(job_id, job)
+        owner, num_choices = job.scope.owner, job.num_choices if job.max_tokens else 1
+        state.sequences += (Sequence(state, choice, owner, job.prompt) for choice in range(num_choices))
+        self.waiting += state.sequences
 
     def cancel(self, job_id: int, choice: int | None = None) -> None:
-        for sequence in list(self._jobs.get(job_id, ())):
+        for sequence in self._jobs[job_id].sequences[:] if job_id in self._jobs else ():
             if choice in (None, sequence.choice):
                 self._end(sequence)
+
+    def cancel_all(self) -> None:
+        for job_id in list(self._jobs):
+            self.cancel(job_id)
 
     def can_plan_ahead(self) -> bool:
         """Not if a draw needs the token in flight on the host, or if someone might have to be preempted."""
@@ -76,11 +79,11 @@ class Scheduler:
         room = self._limits.max_step_tokens - len(streams)
         grants = [
             *((stream, 1) for stream in streams),
-            *self._budget.share(behind, max_tokens=room, busy=bool(streams)),
+            *self.budget.share(behind, max_tokens=room, busy=bool(streams)),
         ]
         if not grants:
             return None
-        step = Step(self.pool.take_copies())
+        step = Step()
         step.spent_budget = sum(count for _, count in grants) < sum(s.num_tokens_behind for s in streams + behind)
         for sequence, num_tokens in grants:
             self._add_chunk(step, sequence, num_tokens)
@@ -88,15 +91,18 @@ class Scheduler:
 
     def commit(self, step: Step, samples: list[Sample], seconds: float) -> None:
         if step.spent_budget:
-            work = sum(self._budget.work(chunk.start, chunk.stop - chunk.start) for chunk in step.chunks)
-            self._budget.observe(work, seconds)
-        self._num_computed_tokens += len(step.token_ids)
+            work = sum(self.budget.work(chunk.start, chunk.stop - chunk.start) for chunk in step.chunks)
+            self.budget.observe(work, seconds)
         for sequence, chunk, sample in zip(step.sequences, step.chunks, samples, strict=True):
+            if sequence.job.is_background:
+                self._num_background_tokens += chunk.stop - chunk.start
+            else:
+                self._num_computed_tokens += chunk.stop - chunk.start
             if sequence.lease is None:  # it ended while the step was in flight
                 continue
             if not sample.is_finite:
-                self._events.append(Failed(sequence.job_id, "The model's output is not a finite number."))
-                self.cancel(sequence.job_id)
+                self._events.append(Failed(sequence.state.job_id, "The model's output is not a finite number."))
+                self.cancel(sequence.state.job_id)
                 continue
             sequence.num_computed_tokens = chunk.stop
             # Others may be waiting for a prompt's last token. Output can wait for its page to fill.
@@ -109,8 +115,10 @@ class Scheduler:
         pool = self.pool
         active, stored = ((pool.num_pages - count) * PAGE_SIZE for count in (pool.num_available, pool.num_free))
         load = Load(len(self.running), len(self.waiting), active, stored)
-        report = Report(self._events, load, self._num_computed_tokens, self._num_preemptions)
-        self._events, self._num_computed_tokens, self._num_preemptions = [], 0, 0
+        counts = (self._num_computed_tokens, self._num_background_tokens, self._num_preemptions)
+        report = Report(self._events[:], load, *counts)
+        self._events.clear()
+        self._num_computed_tokens = self._num_background_tokens = self._num_preemptions = 0
         return report
 
     def _make_room(self) -> bool:
@@ -119,55 +127,22 @@ class Scheduler:
         for sequence in self.running[:]:
             wanted = sequence.num_scheduled_tokens + sequence.num_tokens_behind
             while sequence.lease and not self.pool.grow(sequence.lease, wanted):
-                self.waiting.appendleft(self.running[-1])
-                self._release(self.running[-1])
+                victim = next(other for other in reversed(self.running) if not other.is_loading)
+                self._release(victim)
+                self.waiting.appendleft(victim)
                 self._num_preemptions += 1
-        return len(self.running) == count
+        return len(self.running) == count or not self.running
 
     def _admit(self) -> None:
         """In order of arrival, passing over those that wait for another's KV."""
-        passed_over = []
+        passed_over: list[Sequence] = []
         while self.waiting and len(self.running) < self._limits.max_sequences:
             sequence = self.waiting[0]
-            if not self._is_still_waiting(sequence):
-                match = self.pool.index.match(sequence.root_key, sequence.token_ids[:-1])  # the last token always runs
-                sequence.waits_for = self._find_leader(sequence, match.num_tokens)
-                if not sequence.waits_for:
-                    # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
-                    sequence.lease = self.pool.lease(match, len(sequence.token_ids), spare_pages=len(self.running))
-                    if sequence.lease is None:
-                        break
-                    self._start(self.waiting.popleft(), match.num_tokens)
-                    continue
-            passed_over.append(self.waiting.popleft())
+            self.admission.try_admit(sequence, self.running)
+            if not (sequence.lease or sequence.waits_for):
+                break
+            (self.running if sequence.lease else passed_over).append(self.waiting.popleft())
         self.waiting.extendleft(reversed(passed_over))
-
-    def _is_still_waiting(self, sequence: Sequence) -> bool:
-        if not sequence.waits_for:
-            return False
-        leader, num_shared = sequence.waits_for
-        return leader.lease is not None and leader.num_computed_tokens < num_shared
-
-    def _find_leader(self, sequence: Sequence, num_cached: int) -> tuple[Sequence, int] | None:
-        """A running sequence that is about to compute what this one would compute first."""
-        tokens = sequence.token_ids
-        for other in self.running if num_cached < len(tokens) - 1 else ():
-            if (
-                other.num_computed_tokens <= num_cached < len(other.token_ids)
-                and other.token_ids[num_cached] == tokens[num_cached]
-                and other.root_key == sequence.root_key
-                and (num_shared := common_tokens(other.token_ids, tokens[:-1])) > num_cached
-            ):
-                return other, num_shared
-        return None
-
-    def _start(self, sequence: Sequence, num_cached: int) -> None:
-        sequence.token_ids = sequence.token_ids[:]  # until now, a job's choices shared one array
-        sequence.num_scheduled_tokens = sequence.num_computed_tokens = num_cached
-        self.running.append(sequence)
-        if sequence.job_id in self._never_admitted:
-            self._never_admitted.remove(sequence.job_id)
-            self._events.append(Admitted(sequence.job_id, num_cached))
 
     def _add_chunk(self, step: Step, sequence: Sequence, num_tokens: int) -> None:
         assert sequence.lease
@@ -176,7 +151,7 @@ class Scheduler:
         if sequence.num_pending_tokens:
             step.carried.append((len(step.token_ids), sequence.pending_row))
             step.token_ids.append(0)
-        draws = stop == sequence.num_known_tokens
+        draws = stop == sequence.num_known_tokens and sequence.job.max_tokens > 0
         step.draws.append(sequence.next_draw() if draws else _CHECK_ONLY)
         if draws:
             sequence.num_pending_tokens += 1
@@ -186,8 +161,14 @@ class Scheduler:
         sequence.num_scheduled_tokens = stop
 
     def _accept(self, sequence: Sequence, sample: Sample) -> None:
+        if not sequence.job.max_tokens:
+            self._events.append(Prefilled(sequence.state.job_id))
+            self._end(sequence)
+            return
         finish_reason = sequence.accept(sample.token_id)
-        self._events.append(Token(sequence.job_id, sequence.choice, sample.token_id, sample.logprobs, finish_reason))
+        self._events.append(
+            Token(sequence.state.job_id, sequence.choice, sample.token_id, sample.logprobs, finish_reason)
+        )
         if finish_reason:
             self._end(sequence)
 
@@ -196,15 +177,10 @@ class Scheduler:
             self._release(sequence)
         else:
             self.waiting.remove(sequence)
-        self._jobs[sequence.job_id].remove(sequence)
-        if not self._jobs[sequence.job_id]:
-            del self._jobs[sequence.job_id]
-            self._never_admitted.discard(sequence.job_id)
+        sequence.state.sequences.remove(sequence)
+        if not sequence.state.sequences:
+            del self._jobs[sequence.state.job_id]
 
     def _release(self, sequence: Sequence) -> None:
-        """Its KV stays in the cache, which is how a preempted sequence resumes."""
-        assert sequence.lease
-        self.pool.publish(sequence.lease, sequence.token_ids, sequence.num_computed_tokens)
-        self.pool.release(sequence.lease)
-        sequence.lease = None
+        self.admission.release(sequence)
         self.running.remove(sequence)

@@ -3,21 +3,35 @@
 from array import array
 from dataclasses import dataclass, field
 
+from preheat.cache.keys import Owner
+from preheat.cache.nodes import Visit
 from preheat.cache.pool import Lease
 from preheat.engine.messages import FinishReason, Job
 from preheat_model.sampling.params import Draw
 
 
 @dataclass(eq=False)
-class Sequence:
+class JobState:
+    """What a job's choices have in common."""
+
     job_id: int
     job: Job
+    sequences: list["Sequence"] = field(default_factory=list)
+    visit: Visit | None = None
+    is_admitted: bool = False
+
+
+@dataclass(eq=False)
+class Sequence:
+    state: JobState
     choice: int
-    root_key: bytes
+    owner: Owner
     token_ids: "array[int]"
     """The prompt and the accepted output."""
 
     lease: Lease | None = None
+    is_loading: bool = False
+    """Whether a lower tier is writing to its pages."""
     num_scheduled_tokens: int = 0
     """Tokens whose KV exists or is being computed."""
     num_computed_tokens: int = 0
@@ -30,13 +44,17 @@ class Sequence:
     """Another sequence that is computing our first tokens, and how many."""
 
     @property
+    def job(self) -> Job:
+        return self.state.job
+
+    @property
     def num_known_tokens(self) -> int:
         return len(self.token_ids) + self.num_pending_tokens
 
     @property
     def num_tokens_behind(self) -> int:
-        """Zero if the token in flight will be the last."""
-        if self.num_known_tokens - len(self.job.prompt) >= self.job.max_tokens:
+        """Zero while loading, and if the token in flight will be the last."""
+        if self.is_loading or 0 < self.job.max_tokens <= self.num_known_tokens - len(self.job.prompt):
             return 0
         return self.num_known_tokens - self.num_scheduled_tokens
 

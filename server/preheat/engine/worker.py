@@ -1,16 +1,18 @@
 """The worker process. It talks on its standard input and output, and exits when the input closes."""
 
+import contextlib
 import gc
 import os
 import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from queue import SimpleQueue
 from typing import Any
 
-from preheat.engine.messages import HEADER_BYTES, frame
+from preheat.engine.messages import EXIT_SECONDS, HEADER_BYTES, frame
 from preheat.logs import configure_logging
 from preheat_model.errors import LoadError, first_line
 
@@ -24,11 +26,13 @@ def main() -> None:
     configure_logging()
 
     def send(message: object) -> None:
-        output.write(frame(message))
-        output.flush()
+        with contextlib.suppress(BrokenPipeError):  # the parent has died, which the input will tell
+            output.write(frame(message))
+            output.flush()
 
     inbox: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_read_until_closed, args=(inbox,), daemon=True).start()
+    is_serving = threading.Event()
+    threading.Thread(target=_read_until_closed, args=(inbox, is_serving), daemon=True).start()
 
     # Only now, so that a parent's death is noticed during these slow imports too.
     import torch
@@ -38,7 +42,7 @@ def main() -> None:
 
     with torch.inference_mode():
         try:
-            runner, scheduler, ready = load(inbox.get())
+            runner, scheduler, ready = load(inbox.get(), inbox.put)
         except LoadError as error:
             send(error)
         except (torch.OutOfMemoryError, MemoryError) as error:
@@ -46,22 +50,25 @@ def main() -> None:
         else:
             gc.freeze()  # or every full collection would walk torch's objects in the middle of a stream
             send(ready)
-            StepLoop(scheduler, runner).serve(inbox, send)
+            is_serving.set()
+            StepLoop(scheduler, runner, inbox, send).serve()
 
 
-def _read_until_closed(inbox: SimpleQueue[Any]) -> None:
+def _read_until_closed(inbox: SimpleQueue[Any], is_serving: threading.Event) -> None:
     try:
         while header := sys.stdin.buffer.read(HEADER_BYTES):
             inbox.put(pickle.loads(sys.stdin.buffer.read(int.from_bytes(header))))
     finally:
+        if is_serving.is_set():  # let it write the cache out
+            inbox.put(None)
+            time.sleep(EXIT_SECONDS)
         os._exit(0)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except BrokenPipeError:
-        pass  # the parent died first
     except BaseException:
         traceback.print_exc()
-    os._exit(1)  # without waiting for threads that a failure may have left spinning
+        os._exit(1)
+    os._exit(0)  # without waiting for any thread

@@ -16,7 +16,7 @@ from preheat_model.backends.cpu.compiling import CPU_FEATURES, announce_compilin
 from preheat_model.backends.cpu.interpreter import interpret
 from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, STEP, Op
 from preheat_model.backends.cpu.vectors import LANES
-from preheat_model.batch import Batch
+from preheat_model.batch import PAGE_SIZE, Batch
 from preheat_model.config import ModelConfig
 
 # With fewer attention jobs than this for each thread, the threads share out each job's blocks.
@@ -64,6 +64,10 @@ class CpuBackend(Backend):
 
     def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return self.load_matrix(packing.interleave(weight), None if bias is None else packing.interleave(bias))
+
+    def blank_slots(self, page: Tensor, first: int) -> None:
+        page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # see `attention` for the layouts
+        page[:, 1].view(*page.shape[:3:2], -1, PAGE_SIZE, LANES)[..., first:, :] = 0
 
     def allocate(self, num_pages: int, max_context: int) -> None:
         super().allocate(num_pages, max_context)

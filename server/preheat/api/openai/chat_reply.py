@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from preheat.api.openai.chat_request import ChatBody
 from preheat.api.openai.errors import error_body, error_response
-from preheat.api.openai.usage import usage_body
+from preheat.api.openai.usage import assessment_fields
 from preheat.api.responses import EventStream
 from preheat.chat.completion import Completion
 from preheat.chat.output import Delta
@@ -39,7 +39,9 @@ class ChatReply:
             response = error_response(error)
         else:
             choices = list(map(self._whole_choice, by_choice))
-            response = JSONResponse(self._envelope | {"choices": choices, "usage": self._usage()})
+            response = JSONResponse(
+                self._envelope | {"choices": choices} | assessment_fields(await self._completion.settle())
+            )
         response.headers["x-request-id"] = self._id
         self._completion.close()
         await response(scope, receive, send)
@@ -54,7 +56,8 @@ class ChatReply:
         except RequestError as error:
             ending = [error_body(error)]
         else:
-            ending = [self._envelope | {"choices": [], "usage": self._usage()}] if "usage" in self._envelope else []
+            receipt = assessment_fields(await self._completion.settle())
+            ending = [self._envelope | {"choices": []} | receipt] if "usage" in self._envelope else []
         self._completion.close()
         await stream.write(ending)
         await stream.close(b"[DONE]")
@@ -96,6 +99,3 @@ class ChatReply:
     def _scored(self, token_id: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token_id)
         return {"token": data.decode(errors="replace"), "logprob": max(logprob, _LOWEST_LOGPROB), "bytes": list(data)}
-
-    def _usage(self) -> Json:
-        return usage_body(self._completion.receipt())

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
-from preheat.api.body import WireModel, invalid
+from preheat.api.body import WireModel, invalid, validated
+from preheat.api.openai.cache_markers import Breakpoint, Markable, MarkerList
 from preheat.cache.keys import Scope
 from preheat.chat.request import ChatRequest, drop_billing_header, join_parts
 from preheat_model.sampling.params import MAX_TOP_LOGPROBS
@@ -18,7 +19,7 @@ _SAMPLING_FIELDS = (
 )
 
 
-class Part(WireModel):
+class Part(Markable):
     type: str = "text"
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
 
@@ -46,7 +47,7 @@ class ToolCall(WireModel):
     function: FunctionCall
 
 
-class Message(WireModel):
+class Message(Markable):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[Part] | None, BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = None
     name: str | None = None
@@ -55,7 +56,7 @@ class Message(WireModel):
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
 
-    def neutral(self, index: int) -> dict[str, Any]:
+    def neutral(self, index: int, markers: MarkerList) -> dict[str, Any]:
         role = _ROLES.get(self.role, self.role)
         if self.content is None and role in ("system", "user"):
             raise invalid(["messages", index, "content"], "Field required")
@@ -64,6 +65,10 @@ class Message(WireModel):
         ]
         if texts and role == "system":
             texts[0] = drop_billing_header(texts[0])
+        content, ends = join_parts(texts)
+        for place, part in enumerate(self.content or ()):
+            markers.add(part, ["messages", index, "content", place], index, ends[place])
+        markers.add(self, ["messages", index], index)
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
         optional = {
             "name": self.name,
@@ -71,7 +76,7 @@ class Message(WireModel):
             "tool_calls": [call.model_dump() for call in calls],
             "tool_call_id": self.tool_call_id,
         }
-        return {"role": role, "content": join_parts(texts)} | {key: value for key, value in optional.items() if value}
+        return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
 
     @staticmethod
     def _text_of(part: Part, role: str, location: list[str | int]) -> str:
@@ -95,15 +100,15 @@ class ResponseFormat(WireModel):
     type: str = "text"
 
 
-class ChatBody(WireModel):
+class ChatBody(Markable):
     model: str = Field(default="", description="Any name is answered by the loaded model.")
     messages: list[Message] = Field(min_length=1, max_length=16_384)
     tools: list[dict[str, Any]] = []
     functions: list[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
 
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0, description="Zero only warms the cache.")
     n: int = Field(default=1, ge=1, le=128)
     stop: Annotated[
         list[Annotated[str, Field(max_length=1024)]],
@@ -114,6 +119,7 @@ class ChatBody(WireModel):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str = Field(default="", max_length=1024)
+    prompt_cache_options: Breakpoint = Breakpoint()
 
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_k: int | None = Field(default=None, description="Zero or less turns it off.")
@@ -167,15 +173,29 @@ class ChatBody(WireModel):
     def neutral(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid(["top_logprobs"], "needs `logprobs` to be true")
-        messages = [message.neutral(index) for index, message in enumerate(self.messages)]
+        markers = MarkerList(self.prompt_cache_options)
         tools = self.tools or [{"type": "function", "function": function} for function in self.functions]
+        tools = [_unmarked_tool(tool, index, markers) for index, tool in enumerate(tools)]
+        messages = [message.neutral(index, markers) for index, message in enumerate(self.messages)]
+        markers.add(self, [], len(messages) - 1)
         sampling = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
         return ChatRequest(
             conversation=Conversation(messages, tools, self.chat_template_kwargs),
             sampling=sampling | {"top_logprobs": self.top_logprobs if self.logprobs else None},
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             num_choices=self.n,
             stop=[stop for stop in self.stop if stop],
             ignore_eos=self.ignore_eos,
             scope=Scope(salt=self.cache_salt),
+            markers=markers.effective(),
         )
+
+
+def _unmarked_tool(tool: dict[str, Any], index: int, markers: MarkerList) -> dict[str, Any]:
+    """A marker is no part of the prompt. Clients put it on the tool or on its function."""
+
+    def unmarked(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if name not in Markable.model_fields}
+
+    markers.add(validated(Markable, tool["function"] | tool, ["tools", index]), ["tools", index], index)
+    return unmarked(tool) | {"function": unmarked(tool["function"])}

@@ -1,4 +1,5 @@
 import time
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -6,7 +7,9 @@ from fastapi import APIRouter, Request, Response
 from preheat.api.body import documented, read_body
 from preheat.api.openai.chat_reply import ChatReply
 from preheat.api.openai.chat_request import ChatBody
+from preheat.api.openai.usage import assessment_fields
 from preheat.api.responses import LiveResponse
+from preheat.billing.prices import dollars
 from preheat.chat.service import ChatService
 from preheat.errors import RequestError
 
@@ -24,6 +27,14 @@ def openai_routes(service: ChatService) -> APIRouter:
             raise
         reply = ChatReply(body, completion, service.model)
         return LiveResponse(completion, reply.streamed if body.stream else reply.whole)
+
+    @router.post("/quote", openapi_extra=documented(ChatBody))
+    async def quote(request: Request) -> dict[str, Any]:
+        """A chat request's receipt and cache report as of now, without running it."""
+        assessment, max_output = await service.quote((await read_body(request, ChatBody)).neutral())
+        max_cost = dollars(replace(assessment.receipt, output_tokens=max_output).total_cost)
+        limits = {"max_completion_tokens": max_output, "max_cost": max_cost}
+        return {"object": "quote", "model": service.model.name} | assessment_fields(assessment) | limits
 
     def describe_model() -> dict[str, Any]:
         max_context = service.engine.require_info().max_context

@@ -1,0 +1,53 @@
+"""Looking at the cache, and erasing from it."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import ConfigDict, Field
+
+from preheat.api.body import WireModel, invalid, read_body
+from preheat.cache.keys import Scope, Selection
+from preheat.chat.service import ChatService
+from preheat.engine.messages import MeasureUse
+from preheat_model.batch import PAGE_SIZE
+
+
+class EraseBody(WireModel):
+    model_config = ConfigDict(extra="forbid")  # a misspelt field must not erase everything
+
+    cache_salt: str | None = Field(default=None, max_length=1024)
+
+
+def cache_routes(service: ChatService) -> APIRouter:
+    router, tenant = APIRouter(prefix="/v1"), Scope().tenant
+
+    @router.get("/cache")
+    async def describe_cache() -> dict[str, Any]:
+        """The caller's use of each tier, and its live pins."""
+        info, use = service.engine.require_info(), await service.engine.ask(MeasureUse(tenant))
+        tiers = {
+            name: {
+                "tokens": use[name].num_tokens,
+                "bytes": use[name].num_pages * PAGE_SIZE * info.bytes_per_token,
+                "capacity_tokens": capacity,
+            }
+            for name, capacity in info.capacity_tokens.items()
+        }
+        pins = [
+            {"id": pin.digest.hex()[:16], "tokens": pin.num_tokens, "ttl_seconds": pin.ttl_seconds}
+            | {"expires_at": int(pin.expires_at), "model": model}
+            for _, model, pin in await asyncio.to_thread(service.pins.list_live, tenant)
+        ]
+        return {"object": "cache", "tiers": tiers, "pins": pins}
+
+    @router.delete("/cache")
+    async def erase_cache(request: Request, cache_salt: str | None = None) -> dict[str, Any]:
+        """Erase the caller's entries and pins from every tier, or only those of one `cache_salt`."""
+        if unknown := request.query_params.keys() - {"cache_salt"}:
+            raise invalid([min(unknown)], "is not a parameter of this route")
+        body = await read_body(request, EraseBody, may_be_empty=True)
+        await service.erase(Selection.of(tenant, body.cache_salt if cache_salt is None else cache_salt))
+        return {"object": "cache", "deleted": True}
+
+    return router

@@ -1,0 +1,182 @@
+"""Pins: promises that a prefix is billed at the cached price for a time. Only digests of the tokens are kept."""
+
+import hashlib
+import logging
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+import sqlalchemy as sa
+
+from preheat.billing.database import Database, pins
+from preheat.cache.keys import Owner, Selection, digest_fields
+from preheat.errors import StorageError
+
+logger = logging.getLogger(__name__)
+
+PinStatus = Literal["pinned", "too_short", "no_room", "not_recorded"]
+
+_BLOCK = 64  # pins that overlap count once against the quota, in blocks of this many tokens
+_BLOCK_DIGEST = np.dtype(np.uint64)
+
+
+class Wish(NamedTuple):
+    """A marker: pin the first `num_tokens` of the prompt."""
+
+    num_tokens: int
+    ttl_seconds: int
+
+
+class LivePin(NamedTuple):
+    digest: bytes
+    num_tokens: int
+    ttl_seconds: int
+    expires_at: float
+
+
+@dataclass
+class Pinning:
+    """What pins did for one request."""
+
+    covered_tokens: int = 0
+    """The longest prefix that a pin covered when the request arrived."""
+    statuses: list[PinStatus] = field(default_factory=list)
+    """One for each wish."""
+    live: list[LivePin] = field(default_factory=list)
+    """The pins on this prompt, made or renewed."""
+
+
+class Prefixes:
+    """Digests of a prompt's prefixes, for one owner and model."""
+
+    def __init__(self, owner: Owner, model: str, token_ids: "array[int]") -> None:
+        self.owner, self.model, self._token_ids = owner, model, np.array(token_ids, "<i4")
+
+    def __len__(self) -> int:
+        return len(self._token_ids)
+
+    def digests(self, lengths: Iterable[int]) -> dict[int, bytes]:
+        running, done, digests = hashlib.sha256(digest_fields(owner=self.owner.key, model=self.model)), 0, {}
+        for length in sorted(set(lengths)):
+            running.update(self._token_ids[done:length].data)
+            digests[length], done = running.digest(), length
+        return digests
+
+    def blocks(self, length: int) -> bytes:
+        digests = self.digests(range(_BLOCK, length + 1, _BLOCK)).values()
+        return b"".join(digest[: _BLOCK_DIGEST.itemsize] for digest in digests)
+
+
+class PinBook:
+    def __init__(self, database: Database, *, min_tokens: int = 0) -> None:
+        self._database, self._min_tokens = database, max(min_tokens, 1)
+
+    def settle(
+        self, prompt: Prefixes, wishes: Sequence[Wish], *, arrived_at: float, max_tokens: int, is_quote: bool = False
+    ) -> Pinning:
+        """Renew the pins that the prompt hits, and make those of its wishes that fit: all pins share `max_tokens`."""
+        pinning = Pinning(statuses=["not_recorded"] * len(wishes))
+        if not (wishes or self._database.exists):
+            return pinning
+        try:
+            with self._database.transaction(writes=False) as connection:
+                hit = _pins_on(connection, prompt, arrived_at)
+            pinning.covered_tokens = max((pin.num_tokens for pin in hit), default=0)
+            if hit or wishes:
+                with self._database.transaction(writes=True) as connection:
+                    connection.execute(pins.delete().where(pins.c.expires_at < arrived_at - _GRACE_SECONDS))
+                    _renew(connection, [pin.digest for pin in hit])
+                    granted = {wish: self._grant(connection, prompt, wish, max_tokens) for wish in sorted(wishes)}
+                    live = _pins_on(connection, prompt, time.time())
+                    if is_quote:
+                        connection.rollback()
+                pinning.statuses, pinning.live = [granted[wish] for wish in wishes], live
+        except StorageError as error:
+            logger.error("%s Pins that cannot be recorded are not charged.", error)
+        return pinning
+
+    def list_live(self, tenant: str | None = None) -> list[tuple[str, str, LivePin]]:
+        """(tenant, model, pin)"""
+        if not self._database.exists:
+            return []
+        query = sa.select(pins.c.tenant, pins.c.model, *_LIVE_PIN).where(pins.c.expires_at > time.time())
+        with self._database.transaction(writes=False) as connection:
+            rows = connection.execute(query.where(*_matching(Selection(tenant))).order_by(pins.c.expires_at))
+            return [(row[0], row[1], LivePin(*row[2:])) for row in rows]
+
+    def erase(self, selection: Selection) -> None:
+        if self._database.exists:
+            with self._database.transaction(writes=True) as connection:
+                connection.execute(pins.delete().where(*_matching(selection)))
+
+    def _grant(self, connection: sa.Connection, prompt: Prefixes, wish: Wish, max_tokens: int) -> PinStatus:
+        if wish.num_tokens < self._min_tokens:
+            return "too_short"
+        now, (digest,) = time.time(), prompt.digests([wish.num_tokens]).values()
+        same = pins.c.digest == digest
+        if old_ttl := connection.scalar(sa.select(pins.c.ttl_seconds).where(same, pins.c.expires_at > now)):
+            ttl = max(old_ttl, wish.ttl_seconds)
+            connection.execute(pins.update().where(same).values(ttl_seconds=ttl, expires_at=now + ttl))
+            return "pinned"
+        tenant, blocks = prompt.owner.tenant, prompt.blocks(wish.num_tokens)
+        if not _fits(connection, _Claim(tenant, wish.num_tokens, blocks), max_tokens):
+            return "no_room"
+        identity = {"digest": digest, "tenant": tenant, "owner": prompt.owner.key, "model": prompt.model}
+        connection.execute(pins.delete().where(same))
+        connection.execute(
+            pins.insert().values(**identity, **wish._asdict(), expires_at=now + wish.ttl_seconds, blocks=blocks)
+        )
+        return "pinned"
+
+
+_LIVE_PIN = [pins.c[name] for name in LivePin._fields]
+_GRACE_SECONDS = 3600  # a request that arrived while a pin was live may still be waiting
+
+
+class _Claim(NamedTuple):
+    tenant: str
+    num_tokens: int
+    blocks: bytes
+
+
+def _pins_on(connection: sa.Connection, prompt: Prefixes, now: float) -> list[LivePin]:
+    conditions = (pins.c.owner == prompt.owner.key, pins.c.expires_at > now, pins.c.num_tokens <= len(prompt))
+    candidates = list(map(LivePin._make, connection.execute(sa.select(*_LIVE_PIN).where(*conditions))))
+    digests = prompt.digests(pin.num_tokens for pin in candidates)
+    return [pin for pin in candidates if digests[pin.num_tokens] == pin.digest]
+
+
+def _renew(connection: sa.Connection, digests: list[bytes]) -> None:
+    connection.execute(
+        pins.update().where(pins.c.digest.in_(digests)).values(expires_at=time.time() + pins.c.ttl_seconds)
+    )
+
+
+def _fits(connection: sa.Connection, new: _Claim, max_tokens: int) -> bool:
+    """All pins must fit together, and a tenant gets an equal share among those that have any."""
+    is_live = pins.c.expires_at > time.time()
+    totals = sa.select(pins.c.tenant, sa.func.sum(pins.c.num_tokens)).where(is_live).group_by(pins.c.tenant)
+    use = defaultdict(int, {row[0]: row[1] for row in connection.execute(totals)})
+    use[new.tenant] += new.num_tokens
+
+    def fits() -> bool:
+        return use[new.tenant] <= max_tokens // len(use) and sum(use.values()) <= max_tokens
+
+    if fits():  # even with overlaps counted twice, which is much quicker to find out
+        return True
+    rows = connection.execute(sa.select(*(pins.c[name] for name in _Claim._fields)).where(is_live))
+    claims = [new, *map(_Claim._make, rows)]
+    for tenant in use:
+        own = [claim for claim in claims if claim.tenant == tenant]
+        blocks = np.unique(np.frombuffer(b"".join(claim.blocks for claim in own), _BLOCK_DIGEST))
+        use[tenant] = len(blocks) * _BLOCK + sum(claim.num_tokens % _BLOCK for claim in own)
+    return fits()
+
+
+def _matching(selection: Selection) -> list[sa.ColumnElement[bool]]:
+    wanted = ((pins.c.tenant, selection.tenant), (pins.c.owner, selection.owner_key))
+    return [column == value for column, value in wanted if value is not None]

@@ -1,0 +1,55 @@
+"""Evidence of a miss, in tokens. The API process, which knows each token's source, makes a report of it."""
+
+from array import array
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from preheat.cache.index import Match, PrefixIndex
+from preheat.cache.nodes import TOKEN_BYTES, PageNode
+
+_MAX_RIVALS, _MAX_BRANCHES = 4, 64
+_MAX_REMOVED_TOKENS = 32_768  # how much longer than the prompt a rival is followed
+_MIN_REMAINDER = 8
+_RUN = 16  # shorter runs of tokens recur by chance
+
+
+class Evidence(NamedTuple):
+    num_known: int = 0
+    """The longest prefix that was ever cached, as far as the tombstones tell."""
+    loss: Literal["evicted", "expired"] = "evicted"
+    """What became of the part of it that is not cached now."""
+    rivals: tuple["array[int]", ...] = ()
+    """How the latest prompts with that prefix went on. Only for finding the place: never shown to anyone."""
+
+
+def find_rivals(index: PrefixIndex, known: Match) -> tuple["array[int]", ...]:
+    remainder = len(known.data) // TOKEN_BYTES - known.num_tokens
+    if remainder < _MIN_REMAINDER or not (known.num_tokens or known.owner in index.roots):
+        return ()
+    rivals = []
+    for node in sorted(index.partings(known), key=_last_use, reverse=True)[:_MAX_RIVALS]:
+        rival = array("i", node.tokens[known.overlap * TOKEN_BYTES :])
+        while node.children and len(rival) < remainder + _MAX_REMOVED_TOKENS:
+            node = node.children[0] if len(node.children) == 1 else max(node.children[:_MAX_BRANCHES], key=_last_use)
+            rival.frombytes(node.tokens)
+        rivals.append(rival)
+    return tuple(rivals)
+
+
+def recurring(token_ids: "array[int]", rival: "array[int]") -> NDArray[np.bool_]:
+    """[tokens]: which of them lie in a run that the rival has too."""
+    if min(len(token_ids), len(rival)) < _RUN:
+        return np.zeros(len(token_ids), bool)
+    starts = np.isin(_run_hashes(token_ids), _run_hashes(rival))
+    return np.convolve(starts, np.ones(_RUN, int)) > 0
+
+
+def _run_hashes(token_ids: "array[int]") -> NDArray[np.uint64]:
+    weights = np.full(_RUN, 0x9E3779B97F4A7C15, np.uint64).cumprod()
+    return np.convolve(np.array(token_ids, np.uint64), weights, mode="valid").astype(np.uint64)
+
+
+def _last_use(node: PageNode) -> float:
+    return node.used_at

@@ -1,0 +1,155 @@
+"""The cache as the scheduler sees it: the device's pool, the tiers below it, and one index over all of them."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+from preheat.cache.diagnosis import Evidence, find_rivals
+from preheat.cache.index import Match
+from preheat.cache.keys import Owner, Selection, page_key
+from preheat.cache.nodes import Node, PageNode, Visit
+from preheat.cache.pool import PagePool
+from preheat.cache.retention import ReturnModel, last_visit
+from preheat.cache.stores.catalog import Row
+from preheat.cache.tier import Tier
+from preheat_model.batch import PAGE_SIZE
+
+DEVICE = "device"
+TIER_NAMES = (DEVICE, "ram", "disk")
+WEEK_SECONDS = 7 * 24 * 3600
+_TYPICAL_POSITION = 4096
+_ROOMY_PAGES = 4096
+_SPENT_GAPS = 4
+
+ComputeSeconds = Callable[[int, int], float]
+"""How long it takes to compute so many tokens from a position on: (start, tokens). Infinite until measured."""
+
+
+class Hit(NamedTuple):
+    known: Match
+    resident: Match
+    """What a lease can start from."""
+    loads: list[tuple[Tier, PageNode]]
+    """The pages after those of `resident`."""
+    num_tokens: int
+
+    def by_tier(self, num_loaded: int) -> dict[str, int]:
+        """Tokens from each tier, if the first `num_loaded` loads succeed."""
+        tokens = dict.fromkeys(TIER_NAMES, 0) | {DEVICE: self.resident.num_tokens}
+        for tier, node in self.loads[:num_loaded]:
+            tokens[tier.name] += min(PAGE_SIZE, self.num_tokens - (node.depth - 1) * PAGE_SIZE)
+        return tokens
+
+    def without_kv(self) -> "Hit":
+        return Hit(self.known, Match(self.known.owner, self.known.data, []), [], 0)
+
+
+class TierUse(NamedTuple):
+    num_tokens: int
+    num_pages: int
+
+
+class PrefixCache:
+    def __init__(self, pool: PagePool, tiers: Sequence[Tier] = (), *, expiry_seconds: float = WEEK_SECONDS) -> None:
+        """`tiers` is fastest first."""
+        self.pool, self.index, self.tiers, self._expiry_seconds = pool, pool.index, tiers, expiry_seconds
+        self.returns = ReturnModel()
+
+    def adopt(self, rows: Iterable[Row], tier_name: str) -> None:
+        """Index what an earlier run stored. A page whose predecessor is gone is left to age out."""
+        for row in rows:
+            root = self.index.root(Owner(row.tenant, row.owner))
+            parent: Node | None = root if row.parent == root.key else self.index.nodes.get(row.parent)
+            if parent and page_key(parent.key, row.tokens) == row.key:
+                node = self.index.insert(root, parent, row.tokens)
+                node.tiers, node.used_at, node.rank, node.pinned_until = (
+                    (tier_name,),
+                    row.used_at,
+                    row.rank,
+                    row.pinned_until,
+                )
+            self.index.drop_if_unused(root)
+
+    def look_up(self, owner: Owner, token_ids: "array[int]", compute_seconds: ComputeSeconds) -> Hit:
+        """Changes nothing."""
+        known, is_fresh = self.index.match(owner, token_ids), self._freshness()
+        resident = self.index.narrow(known, lambda node: node.page is not None and is_fresh(node))
+        first = len(resident.whole)
+
+        def is_in(names: set[str], node: PageNode) -> bool:
+            return not names.isdisjoint(node.tiers) and is_fresh(node)
+
+        for count in range(len(self.tiers), 0, -1) if resident.num_tokens < known.num_tokens else ():
+            tiers = {tier.name: tier for tier in self.tiers[:count]}
+            stored = self.index.narrow(known, partial(is_in, set(tiers)), keep=first)
+            if (gain := stored.num_tokens - resident.num_tokens) <= 0:
+                break
+            loads = [(next(tiers[name] for name in tiers if name in node.tiers), node) for node in stored.nodes[first:]]
+            seconds, pages = compute_seconds(resident.num_tokens, gain), Counter(tier for tier, _ in loads)
+            if all(tier.beats(share, seconds * share / len(loads)) for tier, share in pages.items()):
+                return Hit(known, Match(owner, known.data, resident.whole), loads, stored.num_tokens)
+        return Hit(known, resident, [], resident.num_tokens)
+
+    def note_request(self, known: Match, num_tokens: int) -> Visit:
+        now, previous = self.pool.clock(), last_visit(known)
+        visit = self.returns.observe(known, num_tokens, now)
+        if previous and visit.turn:  # what the last turn computed and this one left behind, such as reasoning, is spent
+            self.pool.demote_branch(previous.last_key, known.whole, now - _SPENT_GAPS * self.returns.gap)
+        return visit
+
+    def evidence(self, hit: Hit) -> Evidence:
+        lost = hit.known.nodes[hit.num_tokens // PAGE_SIZE :]
+        has_expired = bool(lost) and not self._freshness()(lost[-1])
+        return Evidence(
+            hit.known.num_tokens, "expired" if has_expired else "evicted", find_rivals(self.index, hit.known)
+        )
+
+    def write_behind(self, compute_seconds: ComputeSeconds) -> None:
+        if changed := self.pool.take_changed():
+            for tier in self.tiers:
+                tier.weigh(compute_seconds(_TYPICAL_POSITION, PAGE_SIZE))
+                # With little free room, a page may not last until a later write.
+                tier.offer(
+                    changed, urgent=self.pool.num_pages < _ROOMY_PAGES and self.pool.num_free < self.pool.num_pages // 2
+                )
+
+    def pin(self, owner: Owner, token_ids: "array[int]", until: float) -> None:
+        stored = self.index.narrow(self.index.match(owner, token_ids), lambda node: not node.is_tombstone)
+        self.pool.pin(stored.nodes, until)
+
+    def erase(self, selection: Selection) -> list[Future[None]]:
+        """Requests that are running keep their pages until they end, and publish nothing more."""
+        for root in [root for owner, root in self.index.roots.items() if selection.covers(owner)]:
+            self.index.erase(root)
+            for node in root.descendants():
+                self.pool.discard(node)
+        return [tier.erase(selection) for tier in self.tiers]
+
+    def expire(self) -> None:
+        """Lookups already pass over expired pages. This frees them."""
+        is_fresh = self._freshness()
+        for node in [node for node in self.index.nodes.values() if node.page is not None and not is_fresh(node)]:
+            self.pool.discard(node)
+
+    def use_of(self, tenant: str) -> dict[str, TierUse]:
+        tokens, pages, is_fresh = Counter[str](), Counter[str](), self._freshness()
+        for root in (root for owner, root in self.index.roots.items() if owner.tenant == tenant):
+            for node in filter(is_fresh, root.descendants()):
+                for name in node.tiers if node.page is None else (DEVICE, *node.tiers):
+                    tokens[name] += node.num_tokens
+                    pages[name] += 1
+        return {name: TierUse(tokens[name], pages[name]) for name in TIER_NAMES}
+
+    def close(self, seconds: float) -> None:
+        self.write_behind(lambda *_: math.inf)
+        for tier in reversed(self.tiers):
+            tier.close(seconds if tier.name == "disk" else 0)
+
+    def _freshness(self) -> Callable[[PageNode], bool]:
+        now = self.pool.clock()
+        cutoff = now - self._expiry_seconds
+        return lambda node: node.used_at >= cutoff or node.pinned_until > now or node.num_users > 0

@@ -1,0 +1,1 @@
+"""The tiers below the device. A store is called from its tier's threads, never from the scheduler's."""

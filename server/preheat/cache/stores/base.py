@@ -1,0 +1,50 @@
+"""What a tier needs of its store, and what a store needs of the device."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from preheat.cache.keys import Selection
+from preheat.cache.nodes import PageNode
+
+Buffer = NDArray[np.uint8]
+Fetch = Callable[[PageNode, Buffer], bool]
+"""Copies a node's KV from the device into a buffer. False if it was evicted meanwhile."""
+
+
+class PageMover(Protocol):
+    """Copies pages between the device and main memory. Any thread may call it, while steps run."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def host_buffers(self, count: int) -> Buffer: ...
+
+    def read_page(self, page: int, num_tokens: int, target: Buffer) -> None: ...
+
+    def write_pages(self, pages: Sequence[int], sources: Sequence[Buffer]) -> None: ...
+
+
+class Store(Protocol):
+    name: str
+
+    @property
+    def capacity_pages(self) -> int: ...
+
+    def save(self, nodes: Sequence[PageNode], fetch: Fetch) -> tuple[list[PageNode], list[bytes]]:
+        """Returns the nodes that are now stored, and the keys of pages that had to go."""
+
+    def load(self, nodes: Sequence[PageNode], pages: Sequence[int]) -> int:
+        """Copy the nodes' KV into these device pages. Returns how many came, up to the first that is missing."""
+
+    def touch(self, nodes: Sequence[PageNode]) -> list[bytes]:
+        """Take note of new ranks and pins. Returns the keys of those that turn out to be gone."""
+
+    def drop(self, keys: Sequence[bytes]) -> None: ...
+
+    def erase(self, selection: Selection) -> None: ...
+
+    def tidy(self) -> list[bytes]:
+        """Called at the start, and then now and again. Returns the keys of the pages that it removed."""

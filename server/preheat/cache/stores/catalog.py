@@ -1,0 +1,128 @@
+"""The list of the pages on disk, in SQLite. All servers on one data folder share it, and so share one cap."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from preheat.cache.keys import Selection
+from preheat.cache.nodes import TOKEN_BYTES, PageNode
+
+FORMAT_VERSION = 1
+
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS pages (
+    key BLOB PRIMARY KEY, parent BLOB NOT NULL, depth INTEGER NOT NULL, tokens BLOB NOT NULL,
+    tenant TEXT NOT NULL, owner BLOB NOT NULL, used_at REAL NOT NULL, rank REAL NOT NULL, pinned_until REAL NOT NULL,
+    model BLOB NOT NULL, size INTEGER NOT NULL
+);
+CREATE INDEX IF NOT EXISTS pages_by_rank ON pages (rank, depth DESC);
+CREATE TABLE IF NOT EXISTS total AS SELECT 0 AS size;
+CREATE TRIGGER IF NOT EXISTS added AFTER INSERT ON pages BEGIN UPDATE total SET size = size + new.size; END;
+CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON pages BEGIN UPDATE total SET size = size - old.size; END;
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class NewerFormatError(Exception):
+    pass
+
+
+class Row(NamedTuple):
+    key: bytes
+    parent: bytes
+    depth: int
+    tokens: bytes
+    tenant: str
+    owner: bytes
+    used_at: float
+    rank: float
+    pinned_until: float
+
+
+class TenantUse(NamedTuple):
+    tenant: str
+    models: int
+    tokens: int
+    pinned_tokens: int
+    bytes: int
+
+
+class Catalog:
+    """Use it from one thread at a time."""
+
+    def __init__(self, file: Path) -> None:
+        if not file.exists():
+            file.touch(0o600)
+        self._db = sqlite3.connect(file, timeout=20, isolation_level=None, check_same_thread=False)
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(f"{file} was written by a newer release")
+        self._db.execute("PRAGMA secure_delete = ON")  # the tokens are users' text
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        if not version:
+            self._db.executescript(_SCHEMA)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self._db.execute("SELECT size FROM total").fetchone()[0])
+
+    def rows(self, model_key: bytes) -> list[Row]:
+        """Parents before their children."""
+        query = f"SELECT {', '.join(Row._fields)} FROM pages WHERE model = ? ORDER BY depth"
+        return list(map(Row._make, self._db.execute(query, [model_key])))
+
+    def keys(self) -> set[bytes]:
+        return {key for (key,) in self._db.execute("SELECT key FROM pages")}
+
+    def has(self, key: bytes) -> bool:
+        return self._db.execute("SELECT 1 FROM pages WHERE key = ?", [key]).fetchone() is not None
+
+    def add(self, nodes: Sequence[PageNode], model_key: bytes, size: int) -> None:
+        rows = [(n.key, n.parent.key, n.depth, n.tokens, *n.root.owner, 0, 0, 0, model_key, size) for n in nodes]
+        self._db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self.touch(nodes)
+
+    def touch(self, nodes: Sequence[PageNode]) -> int:
+        """Returns how many were there."""
+        changes = "used_at = max(used_at, ?), rank = max(rank, ?), pinned_until = max(pinned_until, ?)"
+        rows = [(node.used_at, node.rank, node.pinned_until, node.key) for node in nodes]
+        return self._db.executemany(f"UPDATE pages SET {changes} WHERE key = ?", rows).rowcount
+
+    def remove(self, keys: Sequence[bytes]) -> None:
+        self._db.executemany("DELETE FROM pages WHERE key = ?", [(key,) for key in keys])
+
+    def over(self, max_bytes: int, now: float) -> list[bytes]:
+        """The pages that must go for the rest to fit: by rank, and pinned ones last."""
+        excess, keys = self.total_bytes - max_bytes, []
+        for condition in ("pinned_until <= ? ORDER BY rank", "pinned_until > ? ORDER BY pinned_until"):
+            if excess > 0:
+                with closing(
+                    self._db.execute(f"SELECT key, size FROM pages WHERE {condition}, depth DESC", [now])
+                ) as rows:
+                    while excess > 0 and (row := rows.fetchone()):
+                        keys.append(row[0])
+                        excess -= row[1]
+        return keys
+
+    def unused_since(self, cutoff: float, now: float) -> list[bytes]:
+        query = "SELECT key FROM pages WHERE used_at < ? AND pinned_until <= ?"
+        return [key for (key,) in self._db.execute(query, [cutoff, now])]
+
+    def selected(self, selection: Selection) -> list[bytes]:
+        query = "SELECT key FROM pages WHERE coalesce(tenant = ?, 1) AND coalesce(owner = ?, 1)"
+        return [key for (key,) in self._db.execute(query, selection)]
+
+    def use_by_tenant(self, now: float) -> list[TenantUse]:
+        tokens = f"length(tokens) / {TOKEN_BYTES}"
+        sums = f"count(DISTINCT model), sum({tokens}), sum({tokens} * (pinned_until > ?)), sum(size)"
+        return list(map(TenantUse._make, self._db.execute(f"SELECT tenant, {sums} FROM pages GROUP BY tenant", [now])))

@@ -1,0 +1,133 @@
+"""KV on disk, where it outlives the process."""
+
+import logging
+import shutil
+import sqlite3
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from preheat.cache.keys import Selection
+from preheat.cache.nodes import PageNode
+from preheat.cache.stores.base import Buffer, Fetch, PageMover
+from preheat.cache.stores.catalog import Row
+from preheat.cache.stores.folder import HEADER_BYTES, CacheFolder
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MAX_BYTES, _MAX_RESERVE_BYTES = 20 << 30, 2 << 30
+_BLOCK_BYTES, _ROW_BYTES = 4096, 512
+_NUM_READERS = 2
+
+
+class DiskSettings(NamedTuple):
+    data_dir: Path
+    max_bytes: int | None
+    expiry_seconds: float
+
+
+class DiskStore:
+    name = "disk"
+
+    def __init__(self, settings: DiskSettings, model_key: bytes, mover: PageMover) -> None:
+        self._settings, self._model_key, self._mover = settings, model_key, mover
+        try:
+            self._open()
+        except sqlite3.DatabaseError as error:
+            CacheFolder.discard_catalog(settings.data_dir, error)
+            self._open()
+        self._entry_bytes = -(-(mover.page_bytes + HEADER_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
+        self.max_bytes = settings.max_bytes or min(_DEFAULT_MAX_BYTES, self._room() // 4)
+        self.capacity_pages = min(self.max_bytes, self._room()) // self._entry_bytes
+        self._write_buffer, *for_readers = mover.host_buffers(1 + _NUM_READERS)
+        self._read_buffers: SimpleQueue[Buffer] = SimpleQueue()
+        for buffer in for_readers:
+            self._read_buffers.put(buffer)
+        self._readers = ThreadPoolExecutor(_NUM_READERS, "disk reader")
+        self._was_full = False
+
+    def _open(self) -> None:
+        self.folder = CacheFolder(self._settings.data_dir)
+        self._rows_at_start = self.folder.catalog.rows(self._model_key)
+
+    def take_rows(self) -> list[Row]:
+        """What earlier runs of this model left. Their KV has not been read."""
+        rows, self._rows_at_start = self._rows_at_start, []
+        return rows
+
+    def save(self, nodes: Sequence[PageNode], fetch: Fetch) -> tuple[list[PageNode], list[bytes]]:
+        folder, catalog, cap = self.folder, self.folder.catalog, self._cap()
+        with catalog.transaction():
+            catalog.add(nodes, self._model_key, self._entry_bytes)
+            folder.remove(evicted := catalog.over(cap, time.time()))
+        saved = []
+        try:
+            for node in nodes:
+                if catalog.has(node.key) and fetch(node, self._write_buffer):
+                    folder.write(node.key, self._write_buffer)
+                    saved.append(node)
+        finally:
+            with catalog.transaction():
+                # Another process may have removed a row while its file was being written.
+                saved = [node for node in saved if catalog.has(node.key)]
+                folder.remove([node.key for node in set(nodes).difference(saved)])
+        return saved, evicted
+
+    def load(self, nodes: Sequence[PageNode], pages: Sequence[int]) -> int:
+        first_missing = len(nodes)
+
+        def read_share(first: int) -> int:
+            nonlocal first_missing
+            buffer = self._read_buffers.get()
+            try:
+                for index in range(first, len(nodes), _NUM_READERS):
+                    if index > first_missing or not self.folder.read(nodes[index].key, buffer):
+                        first_missing = min(index, first_missing)  # only to spare the others work
+                        return index
+                    self._mover.write_pages([pages[index]], [buffer])
+                return len(nodes)
+            finally:
+                self._read_buffers.put(buffer)
+
+        shares = [self._readers.submit(read_share, first) for first in range(_NUM_READERS)]
+        wait(shares)  # even if one fails, no page may be written to after this returns
+        return min(share.result() for share in shares)
+
+    def touch(self, nodes: Sequence[PageNode]) -> list[bytes]:
+        catalog = self.folder.catalog
+        with catalog.transaction():
+            return (
+                [] if catalog.touch(nodes) == len(nodes) else [node.key for node in nodes if not catalog.has(node.key)]
+            )
+
+    def drop(self, keys: Sequence[bytes]) -> None:
+        with self.folder.catalog.transaction():
+            self.folder.remove(keys)
+
+    def erase(self, selection: Selection) -> None:
+        self.folder.erase(selection)
+
+    def tidy(self) -> list[bytes]:
+        """This is also how the entries of other models and versions age out."""
+        folder, catalog, cap, now = self.folder, self.folder.catalog, self._cap(), time.time()
+        with catalog.transaction():
+            folder.remove(expired := catalog.unused_since(now - self._settings.expiry_seconds, now))
+            folder.remove(evicted := catalog.over(cap, now))
+        folder.remove_strays()
+        return expired + evicted
+
+    def _room(self) -> int:
+        """What the cache could take and still leave the disk a reserve."""
+        disk = shutil.disk_usage(self.folder.path)
+        return max(self.folder.catalog.total_bytes + disk.free - min(_MAX_RESERVE_BYTES, disk.total // 10), 0)
+
+    def _cap(self) -> int:
+        room = self._room()
+        is_full = room < min(self.max_bytes, self.folder.catalog.total_bytes + 64 * self._entry_bytes)
+        if is_full and not self._was_full:
+            logger.warning("The disk that holds %s is nearly full, so the cache there is cut short.", self.folder.path)
+        self._was_full = is_full
+        return min(self.max_bytes, room)

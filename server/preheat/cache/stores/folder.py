@@ -1,0 +1,98 @@
+"""The disk tier's folder: a catalog, and one checksummed file for each page.
+
+A file is written after its row and removed before it. So a crash can leave a row without a file, which is a miss,
+but no file that the cap does not count. Nothing is synced: after a power cut, the checksum tells what survived.
+"""
+
+import contextlib
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+
+from preheat.cache.keys import Selection
+from preheat.cache.stores.base import Buffer
+from preheat.cache.stores.catalog import FORMAT_VERSION, Catalog
+
+logger = logging.getLogger(__name__)
+
+_MAGIC = b"preheat kv" + FORMAT_VERSION.to_bytes(6)
+HEADER_BYTES = len(_MAGIC) + 16
+_ABANDONED_AFTER_SECONDS = 600
+
+
+class CacheFolder:
+    def __init__(self, data_dir: Path) -> None:
+        self.path = data_dir / "cache"
+        self._pages = self.path / "pages"
+        for folder in (data_dir, self.path, self._pages):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        self.catalog = Catalog(self.path / "catalog.sqlite")
+
+    @staticmethod
+    def exists(data_dir: Path) -> bool:
+        return (data_dir / "cache").exists()
+
+    @staticmethod
+    def discard_catalog(data_dir: Path, error: sqlite3.DatabaseError) -> None:
+        """Start afresh if the catalog is damaged. Other errors pass, since they need not last."""
+        if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise error
+        logger.warning("The disk cache's catalog is damaged (%s), so the cache starts empty.", error)
+        (data_dir / "cache" / "catalog.sqlite").unlink(missing_ok=True)
+
+    def write(self, key: bytes, kv: Buffer) -> None:
+        file = self._pages / key.hex()
+        draft = file.with_suffix(f".{os.getpid()}")
+        try:
+            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+                stream.write(_header(key, kv))
+                stream.write(kv.data)
+            draft.replace(file)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
+
+    def read(self, key: bytes, kv: Buffer) -> bool:
+        try:
+            with (self._pages / key.hex()).open("rb", buffering=0) as stream:
+                header, size = stream.read(HEADER_BYTES), stream.readinto(kv.data)
+            problem = "" if size == len(kv) and header == _header(key, kv) else "it is damaged"
+        except OSError as error:
+            problem = str(error.strerror)
+        if problem:
+            logger.warning("A page of the disk cache will be computed again (%s: %s).", key.hex()[:12], problem)
+        return not problem
+
+    def remove(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            (self._pages / key.hex()).unlink(missing_ok=True)
+        self.catalog.remove(keys)
+
+    def erase(self, selection: Selection) -> int:
+        with self.catalog.transaction():
+            self.remove(keys := self.catalog.selected(selection))
+        self.remove_strays()
+        return len(keys)
+
+    def remove_strays(self) -> None:
+        """Files that the catalog does not list. Another server may be writing a recent draft."""
+        files = list(self._pages.iterdir())  # first, so that every finished file's row is seen below
+        listed = {key.hex() for key in self.catalog.keys()}  # noqa: SIM118
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                if file.stem not in listed or (
+                    file.suffix and file.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS
+                ):
+                    file.unlink()
+
+
+def _header(key: bytes, kv: Buffer) -> bytes:
+    """The checksum covers the key, so a file is of no use under another name."""
+    checksum = xxhash.xxh3_128(key)
+    checksum.update(kv.data)
+    return _MAGIC + checksum.digest()

@@ -1,0 +1,69 @@
+"""The prompt's side of the bill and the cache report, once it is known what the worker reused."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from preheat.billing.pins import PinBook, PinStatus, Prefixes
+from preheat.billing.prices import Prices
+from preheat.billing.receipt import PROMPT_SOURCES, PromptUse, Receipt
+from preheat.chat.misses import Miss, diagnose
+from preheat.chat.request import ChatRequest
+from preheat.chat.served_model import ServedModel
+from preheat.engine.client import Engine
+from preheat.engine.messages import Pin, Reuse
+from preheat_model.text.prompt import Prompt
+
+
+class PinReport(NamedTuple):
+    path: str
+    tokens: int
+    ttl_seconds: int
+    status: PinStatus
+
+
+@dataclass(frozen=True)
+class Assessment:
+    receipt: Receipt
+    tiers: dict[str, int]
+    miss: Miss | None
+    pins: list[PinReport]
+
+
+class Assessor:
+    def __init__(self, model: ServedModel, engine: Engine, pins: PinBook, prices: Prices) -> None:
+        self._model, self._engine, self._pins, self._prices = model, engine, pins, prices
+
+    async def assess(
+        self, request: ChatRequest, prompt: Prompt, reuse: Reuse, arrived_at: float, *, is_quote: bool = False
+    ) -> Assessment:
+        """Unless it is a quote, the request's pins are on disk when this returns."""
+        assert self._engine.info
+        max_pinned = max(self._engine.info.capacity_tokens.values()) // 2
+
+        def work() -> tuple[Assessment, list[Pin]]:
+            wishes = [marker.wish(prompt) for marker in request.markers]
+            prefixes = Prefixes(request.scope.owner, self._model.name, prompt.token_ids)
+            pinning = self._pins.settle(
+                prefixes, wishes, arrived_at=arrived_at, max_tokens=max_pinned, is_quote=is_quote
+            )
+            counts = prompt.count_by_kind()
+            receipt = Receipt(
+                prices=self._prices,
+                prompt=PromptUse.of(len(prompt.token_ids), reuse.cached_tokens, wishes, pinning),
+                prompt_breakdown={kind: counts[kind] for kind in PROMPT_SOURCES},
+            )
+            outcomes = zip(request.markers, wishes, pinning.statuses, strict=True)
+            reports = [PinReport(marker.path, *wish, status) for marker, wish, status in outcomes]
+            # A pin that a longer one outlasts, or nearly, adds nothing to the KV's protection.
+            commands: list[Pin] = []
+            for pin in sorted(pinning.live, key=lambda pin: -pin.num_tokens):
+                if not commands or pin.expires_at > commands[-1].until + 1:
+                    commands.append(Pin(request.scope, prompt.token_ids[: pin.num_tokens], pin.expires_at))
+            miss = diagnose(prompt, reuse, self._model.tokenizer)
+            return Assessment(receipt, reuse.tokens_by_tier, miss, reports), commands
+
+        assessment, commands = await asyncio.to_thread(work)
+        for command in () if is_quote else commands:
+            self._engine.pin(command)
+        return assessment

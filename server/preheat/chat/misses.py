@@ -1,0 +1,129 @@
+"""Says why a prompt missed the cache. Earlier prompts only locate the place: no text of theirs is reported."""
+
+import re
+from array import array
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from preheat.cache.diagnosis import recurring
+from preheat.engine.messages import Reuse
+from preheat_model.text.prompt import Prompt
+from preheat_model.text.tokenizer import Tokenizer
+from preheat_model.text.traced import Span
+
+Reason = Literal["changed", "template", "evicted", "expired"]
+
+HINTS: dict[Reason, str] = {
+    "changed": "Move changing text to the end.",
+    "template": "The chat template renders this part differently than it did, or the reply tokenizes differently. "
+    "A pause between turns lets the server prepare for that.",
+    "evicted": "The cache made room for other prompts. Pin this prefix, or give the cache more room.",
+    "expired": "This prefix went unused for longer than the cache keeps entries.",
+}
+_TOOLS_HINT = "Send the same tools, in the same order, with every request."
+_HISTORY_HINT = "Add new messages at the end, and leave earlier ones as they were."
+
+_MIN_RECURRING, _MIN_DROPPED = 32, 16  # tokens, the template's aside
+_DEEP_IN_TEMPLATE = 4  # tokens of its own text, which is more than a role's name
+_NEAR_CHARACTERS = 24
+_LEADING_REASONING = re.compile(rb"\A.*?</think>", re.DOTALL)
+
+
+class Miss(NamedTuple):
+    reason: Reason
+    path: str
+    offset: int
+    tokens_lost: int
+    near: str
+    hint: str
+
+
+def diagnose(prompt: Prompt, reuse: Reuse, tokenizer: Tokenizer) -> Miss | None:
+    """The miss that lost the most tokens."""
+    if not prompt.spans:
+        return None
+    examiner, evidence = _Examiner(prompt, tokenizer), reuse.evidence
+    misses = [examiner.compare(evidence.num_known, rival) for rival in evidence.rivals]
+    if examiner.is_callers[reuse.cached_tokens : evidence.num_known].sum() >= _MIN_DROPPED:
+        position = int(prompt.offsets[reuse.cached_tokens, 0])
+        misses.append(examiner.report(evidence.loss, position, evidence.num_known - reuse.cached_tokens))
+    return max(filter(None, misses), key=lambda miss: miss.tokens_lost, default=None)
+
+
+class _Examiner:
+    def __init__(self, prompt: Prompt, tokenizer: Tokenizer) -> None:
+        self._prompt, self._tokenizer = prompt, tokenizer
+        self._spans = [span for span in prompt.spans if span.source.path]
+        self.is_callers = np.array([*(bool(span.source.path) for span in prompt.spans), False])[prompt.span_indices]
+
+    def compare(self, parting: int, rival: "array[int]") -> Miss | None:
+        """`rival` is how an earlier prompt went on from the token `parting`."""
+        prompt = self._prompt
+        lost = int((recurring(prompt.token_ids[parting:], rival) & self.is_callers[parting:]).sum())
+        position = self._first_difference(parting, rival)
+        if num_rewritten := self._rewritten_reply(parting, rival):
+            return self.report("template", position, max(lost, num_rewritten))
+        if lost < _MIN_RECURRING:
+            return None
+        return self.report(
+            "template" if self._is_deep_in_template(parting) else "changed", position, min(lost, len(rival))
+        )
+
+    def report(self, reason: Reason, position: int, tokens_lost: int) -> Miss | None:
+        """At the field that holds this character of the prompt, or ends at it, or else comes next."""
+        span = next((span for span in self._spans if span.stop >= position), self._spans[-1] if self._spans else None)
+        if span is None:
+            return None
+        position = min(max(position, span.start), span.stop)
+        near = self._prompt.text[
+            max(position - _NEAR_CHARACTERS, span.start) : min(position + _NEAR_CHARACTERS, span.stop)
+        ]
+        hint = HINTS[reason]
+        if reason == "changed" and span.source.kind == "tools":
+            hint = _TOOLS_HINT
+        elif reason == "changed" and self._is_history(span):
+            hint = _HISTORY_HINT
+        return Miss(reason, span.source.path, span.offset + position - span.start, tokens_lost, near, hint)
+
+    def _is_history(self, span: Span) -> bool:
+        return span.source.kind != "system" and span.source.item < self._spans[-1].source.item
+
+    def _first_difference(self, parting: int, rival: "array[int]") -> int:
+        """Tokens can differ before their text does. This is the first character that differs."""
+        old, prompt = self._spelled(rival[:64]), self._prompt
+        for index in range(parting, min(parting + 64, len(prompt.token_ids))):
+            new = self._tokenizer.token_bytes(prompt.token_ids[index])
+            if not old.startswith(new):
+                same = next(count for count in range(len(new)) if new[count : count + 1] != old[count : count + 1])
+                # Bytes that continue a UTF-8 character are 10xxxxxx.
+                return int(prompt.offsets[index, 0]) + sum(byte >> 6 != 2 for byte in new[1 : same + 1])
+            old = old[len(new) :]
+        return int(prompt.offsets[parting, 0])
+
+    def _rewritten_reply(self, parting: int, rival: "array[int]") -> int:
+        """The tokens of a reply that came back with the text that the model wrote, but not with its tokens."""
+        prompt = self._prompt
+        if not self.is_callers[parting:].any():
+            return 0
+        first = parting + int(self.is_callers[parting:].argmax())
+        index = prompt.span_indices[first]
+        if prompt.spans[index].source.kind != "assistant":
+            return 0
+        stop = first + int((prompt.span_indices[first:] == index).sum())
+        ending = next((i for i, token_id in enumerate(rival) if token_id in self._tokenizer.special_ids), len(rival))
+        old, new = self._spelled(rival[:ending]), self._spelled(prompt.token_ids[first:stop]).strip()
+        for written in (old.strip(), _LEADING_REASONING.sub(b"", old).strip()):
+            # The cache lacks a reply's last token, and may have a few past its stop string.
+            if written and new and (new.startswith(written) or written.startswith(new)):
+                return stop - first
+        return 0
+
+    def _is_deep_in_template(self, parting: int) -> bool:
+        window = slice(max(parting - _DEEP_IN_TEMPLATE, 0), parting + 1)
+        has_control = not self._tokenizer.special_ids.isdisjoint(self._prompt.token_ids[window])
+        return parting >= _DEEP_IN_TEMPLATE and not (has_control or self.is_callers[window].any())
+
+    def _spelled(self, token_ids: Sequence[int]) -> bytes:
+        return b"".join(map(self._tokenizer.token_bytes, token_ids))

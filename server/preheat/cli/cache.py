@@ -1,0 +1,59 @@
+"""`preheat cache`: what a data folder holds. It needs no server, and does not disturb one."""
+
+import json
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from preheat.billing.database import Database
+from preheat.billing.pins import PinBook
+from preheat.cache.keys import Selection
+from preheat.cache.stores.catalog import NewerFormatError, TenantUse
+from preheat.cache.stores.folder import CacheFolder
+from preheat.errors import StorageError
+from preheat.sizes import format_bytes
+from preheat_model.errors import first_line
+
+
+def show_cache(data_dir: Path, *, as_json: bool) -> None:
+    with _folder(data_dir) as folder:
+        use = {row.tenant: row for row in folder.catalog.use_by_tenant(time.time())} if folder else {}
+    pins = Counter(tenant for tenant, _, _ in PinBook(Database(data_dir)).list_live())
+    rows = [(use.get(tenant) or TenantUse(tenant, 0, 0, 0, 0), pins[tenant]) for tenant in sorted({*use, *pins})]
+    if as_json:
+        print(
+            json.dumps({"data_dir": str(data_dir), "tenants": [row._asdict() | {"pins": count} for row, count in rows]})
+        )
+    elif not rows:
+        print(f"Nothing is cached in {data_dir}.")
+    else:
+        print(f"Cached in {data_dir}:")
+        table = Table("Tenant", "Models", "Tokens", "On disk", "Pins", "Pinned tokens", box=None)
+        for row, count in rows:
+            cells = (row.models, f"{row.tokens:,}", format_bytes(row.bytes), count, f"{row.pinned_tokens:,}")
+            table.add_row(Text(row.tenant or "(default)"), *map(str, cells))
+        Console().print(table)
+
+
+def clear_cache(data_dir: Path, selection: Selection) -> None:
+    num_pages = 0
+    with _folder(data_dir) as folder:
+        if folder:
+            num_pages = folder.erase(selection)
+    PinBook(Database(data_dir)).erase(selection)
+    print(f"Erased {num_pages:,} pages and their pins. A running server keeps what is in its memory: DELETE /v1/cache.")
+
+
+@contextmanager
+def _folder(data_dir: Path) -> Iterator[CacheFolder | None]:
+    try:
+        yield CacheFolder(data_dir) if CacheFolder.exists(data_dir) else None
+    except (OSError, sqlite3.Error, NewerFormatError) as error:
+        raise StorageError(f"Cannot use the cache in {data_dir}: {first_line(error)}.") from None

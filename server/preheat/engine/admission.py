@@ -1,0 +1,126 @@
+"""Gives a waiting sequence its pages and all the KV that already exists, wherever that is."""
+
+from array import array
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+
+from preheat.cache.keys import Owner
+from preheat.cache.nodes import common_tokens
+from preheat.cache.pool import Lease
+from preheat.cache.prefix_cache import ComputeSeconds, Hit, PrefixCache
+from preheat.cache.retention import last_visit
+from preheat.engine.messages import Admitted, Reuse
+from preheat.engine.sequence import Sequence
+from preheat_model.batch import PAGE_SIZE
+
+_GENERATION_PROMPT_TOKENS = 8  # at a prompt's end, which the next turn may render differently
+
+
+class Admission:
+    def __init__(
+        self, cache: PrefixCache, compute_seconds: ComputeSeconds, emit: Callable[[Admitted], None], min_tokens: int
+    ) -> None:
+        self._cache, self._pool, self._compute_seconds = cache, cache.pool, compute_seconds
+        self._emit, self._min_tokens = emit, min_tokens
+        self._unstarted_loads: list[Callable[[], None]] = []
+        self.abandoned: set[Lease] = set()
+        """Leases of cancelled sequences, which go back once their load has ended."""
+
+    def preview(self, owner: Owner, prompt: "array[int]") -> Reuse:
+        hit = self._look_up(owner, prompt, self._min_tokens)
+        return Reuse(hit.by_tier(len(hit.loads)), self._cache.evidence(hit))
+
+    def try_admit(self, sequence: Sequence, running: list[Sequence]) -> None:
+        """Afterwards it has a lease, or it waits for another sequence, or else there is no room."""
+        if sequence.waits_for:
+            leader, num_shared = sequence.waits_for
+            if leader.lease and leader.num_computed_tokens < num_shared:
+                return
+        state = sequence.state
+        least = 0 if state.is_admitted else self._min_tokens
+        hit = self._look_up(sequence.owner, sequence.token_ids, least)
+        # What another sequence is loading or computing is waited for, even if a lower tier has it too.
+        sequence.waits_for = _find_leader(sequence, hit.resident.num_tokens, least, running)
+        if sequence.waits_for:
+            return
+        # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
+        if not self._pool.has_room(hit.resident, len(sequence.token_ids), spare_pages=len(running)):
+            return
+        reuse = None if state.is_admitted else Reuse({}, self._cache.evidence(hit))
+        if state.visit is None and not state.job.is_background:
+            state.visit = self._cache.note_request(hit.known, len(state.job.prompt))
+        bonus = self._cache.returns.bonus(state.visit or last_visit(hit.known))
+        sequence.lease = lease = self._pool.lease(hit.resident, len(sequence.token_ids), bonus)
+        sequence.token_ids = sequence.token_ids[:]  # until now, a job's choices shared one array
+        sequence.num_scheduled_tokens = sequence.num_computed_tokens = hit.resident.num_tokens
+        sequence.is_loading = True
+        if hit.loads:
+            self._unstarted_loads.append(partial(self._load, sequence, lease, hit, reuse, 0))
+        else:
+            self._start(sequence, lease, hit, reuse, 0)
+
+    def start_loads(self) -> None:
+        """Call it once the step's page copies are under way, since a load may overwrite their sources."""
+        while self._unstarted_loads:
+            self._unstarted_loads.pop(0)()
+
+    def release(self, sequence: Sequence) -> None:
+        """Its KV stays in the cache, which is how a preempted sequence resumes."""
+        lease, sequence.lease = sequence.lease, None
+        assert lease
+        if sequence.is_loading:
+            self.abandoned.add(lease)
+            return
+        self._pool.publish(lease, sequence.token_ids, sequence.num_computed_tokens)
+        num_pages = (len(sequence.job.prompt) - _GENERATION_PROMPT_TOKENS) // PAGE_SIZE
+        if sequence.state.visit and 0 < num_pages <= len(lease.nodes):
+            lease.nodes[num_pages - 1].visit = sequence.state.visit
+            sequence.state.visit.last_key = lease.held[-1].key
+        self._pool.release(lease)
+
+    def _look_up(self, owner: Owner, token_ids: "array[int]", least: int) -> Hit:
+        hit = self._cache.look_up(owner, token_ids[:-1], self._compute_seconds)  # the last token always runs
+        return hit if hit.num_tokens >= least else hit.without_kv()
+
+    def _load(self, sequence: Sequence, lease: Lease, hit: Hit, reuse: Reuse | None, num_loaded: int) -> None:
+        """Load the next run of pages that lie in one tier, straight into the lease's own pages."""
+        tier, run = next(groupby(hit.loads[num_loaded:], key=lambda load: load[0]))
+        nodes, first = [node for _, node in run], len(hit.resident.whole) + num_loaded
+
+        def done(count: int) -> None:
+            goes_on = count == len(nodes) and num_loaded + count < len(hit.loads) and sequence.lease
+            (self._load if goes_on else self._start)(sequence, lease, hit, reuse, num_loaded + count)
+
+        tier.load(nodes, lease.pages[first : first + len(nodes)], done)
+
+    def _start(self, sequence: Sequence, lease: Lease, hit: Hit, reuse: Reuse | None, num_loaded: int) -> None:
+        tokens_by_tier = hit.by_tier(num_loaded)
+        sequence.is_loading = False
+        sequence.num_scheduled_tokens = sequence.num_computed_tokens = sum(tokens_by_tier.values())
+        if num_loaded:
+            self._pool.publish(lease, sequence.token_ids, sequence.num_computed_tokens)
+        if lease in self.abandoned:
+            self.abandoned.remove(lease)
+            self._pool.release(lease)
+        elif reuse and not sequence.state.is_admitted:
+            sequence.state.is_admitted = True
+            self._emit(Admitted(sequence.state.job_id, reuse._replace(tokens_by_tier=tokens_by_tier)))
+
+
+def _find_leader(
+    sequence: Sequence, num_cached: int, least: int, running: list[Sequence]
+) -> tuple[Sequence, int] | None:
+    """A running sequence that is about to get the KV that this one needs first, and how many tokens they share."""
+    tokens = sequence.token_ids
+    for other in running:
+        if other.state is sequence.state and not sequence.state.is_admitted:
+            return other, other.num_computed_tokens + 1  # what a job reuses is settled by its first choice
+        if (
+            other.num_computed_tokens <= num_cached < min(len(other.token_ids), len(tokens) - 1)
+            and other.token_ids[num_cached] == tokens[num_cached]
+            and other.owner == sequence.owner
+            and (num_shared := common_tokens(other.token_ids, tokens[:-1])) >= max(num_cached + 1, least)
+        ):
+            return other, num_shared
+    return None

@@ -1,0 +1,65 @@
+"""Sizes the device's pool, and opens the tiers below it."""
+
+import logging
+import math
+import sqlite3
+
+from preheat.cache.index import PrefixIndex
+from preheat.cache.pool import PagePool
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.stores.catalog import NewerFormatError
+from preheat.cache.stores.disk import DiskSettings, DiskStore
+from preheat.cache.stores.ram import RamStore
+from preheat.cache.tier import Post, Tier
+from preheat.engine.messages import CacheConfig
+from preheat.sizes import format_bytes
+from preheat_model import host
+from preheat_model.backends.base import Backend
+from preheat_model.backends.mover import KvMover
+from preheat_model.errors import LoadError, first_line
+
+logger = logging.getLogger(__name__)
+
+_MIN_PAGES = 4
+
+
+def count_pages(backend: Backend, pool_bytes: int | None, page_bytes: int) -> int:
+    least = _MIN_PAGES * page_bytes
+    if pool_bytes is None:
+        pool_bytes = backend.default_pool_bytes()
+        if pool_bytes < least:
+            raise LoadError(f"Too little memory on {backend.device} is left for the cache. Use a smaller model.")
+    elif pool_bytes < least:
+        raise LoadError(f"--cache-device is too small: this model needs at least {format_bytes(least)}.")
+    require_memory(pool_bytes, backend.free_bytes(), f"on {backend.device} for --cache-device")
+    return pool_bytes // page_bytes
+
+
+def require_memory(needed: int, free: int, purpose: str) -> None:
+    if needed > free:
+        raise LoadError(f"Too little memory {purpose}: {format_bytes(needed)} needed, {format_bytes(free)} free.")
+
+
+def open_cache(config: CacheConfig, backend: Backend, num_pages: int, model_key: bytes, post: Post) -> PrefixCache:
+    index, mover = PrefixIndex(model_key), KvMover(backend)
+    tiers: list[Tier] = []
+    cache = PrefixCache(PagePool(num_pages, index), tiers, expiry_seconds=config.expiry_seconds)
+
+    ram_bytes = config.ram_bytes
+    if ram_bytes is None:
+        ram_bytes = host.free_memory() // 4 if backend.device.type == "cuda" else 0
+    if ram_bytes >= mover.page_bytes:
+        require_memory(ram_bytes, host.free_memory(), "for --cache-ram")
+        tiers.append(Tier(RamStore(ram_bytes, mover), index, mover, post, math.inf))
+
+    if config.data_dir and config.disk_bytes != 0:
+        try:
+            disk = DiskStore(DiskSettings(config.data_dir, config.disk_bytes, config.expiry_seconds), model_key, mover)
+        except (OSError, sqlite3.Error, NewerFormatError) as error:
+            logger.warning(
+                "Running with no disk cache, since %s cannot be used: %s", config.data_dir, first_line(error)
+            )
+        else:
+            cache.adopt(disk.take_rows(), disk.name)
+            tiers.append(Tier(disk, index, mover, post, config.disk_write_rate))
+    return cache

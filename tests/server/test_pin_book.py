@@ -1,0 +1,89 @@
+"""Pins in a real SQLite file."""
+
+import sqlite3
+import time
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from preheat.billing.database import Database, metadata
+from preheat.billing.pins import PinBook, Prefixes, Wish
+from preheat.cache.keys import Scope
+from preheat.errors import StorageError
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [time.time()]
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    return now
+
+
+def settle(folder, *wishes, first=0, scope=Scope(), model="m", max_tokens=10**6, **options):
+    prompt = Prefixes(scope.owner, model, array("i", range(first, first + 2000)))
+    book = PinBook(Database(folder), min_tokens=options.pop("min_tokens", 0))
+    return book.settle(
+        prompt, [Wish(*wish) for wish in wishes], arrived_at=time.time(), max_tokens=max_tokens, **options
+    )
+
+
+def test_hits_renew_a_pin_until_it_lapses(tmp_path, clock):
+    settle(tmp_path, (100, 3600), (500, 300))
+    covered = []
+    for seconds in (299, 299, 301, 3599, 3601):
+        clock[0] += seconds
+        covered.append(settle(tmp_path).covered_tokens)
+    assert covered == [500, 500, 100, 100, 0]
+
+
+def test_a_quote_neither_makes_nor_renews(tmp_path, clock):
+    settle(tmp_path, (100, 300))
+    clock[0] += 200
+    assert settle(tmp_path, (500, 300), is_quote=True).statuses == ["pinned"]
+    clock[0] += 200
+    assert settle(tmp_path).covered_tokens == 0
+
+
+@pytest.mark.parametrize(
+    "other", [{"first": 1}, {"scope": Scope("b")}, {"scope": Scope("", "s")}, {"model": "n"}], ids=str
+)
+def test_a_pin_covers_only_its_own_prefix_scope_and_model(tmp_path, other):
+    settle(tmp_path, (100, 300))
+    assert settle(tmp_path, **other).covered_tokens == 0
+
+
+def test_the_quota_counts_overlaps_once_and_is_divided_among_tenants(tmp_path):
+    def statuses(*lengths, **options):
+        return settle(tmp_path, *((length, 300) for length in lengths), max_tokens=1280, **options).statuses
+
+    assert statuses(320, 448, 576, 1281) == ["pinned", "pinned", "pinned", "no_room"]
+    assert statuses(641, scope=Scope("b")) == ["no_room"]
+    assert statuses(640, scope=Scope("b")) == ["pinned"]
+    assert statuses(640, 704) == ["pinned", "no_room"]
+    assert statuses(1, scope=Scope("c")) == ["no_room"]
+    assert statuses(9, min_tokens=10) == ["too_short"]
+
+
+def test_servers_that_race_cannot_pass_the_quota(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        outcomes = pool.map(lambda first: settle(tmp_path, (640, 300), first=first, max_tokens=2000), range(8))
+        assert sorted(outcome.statuses[0] for outcome in outcomes) == ["no_room"] * 5 + ["pinned"] * 3
+
+
+def test_a_pin_that_cannot_be_recorded_is_not_promised(tmp_path):
+    (tmp_path / "file").touch()
+    pinning = settle(tmp_path / "file", (100, 300))
+    assert (pinning.statuses, pinning.live) == (["not_recorded"], [])
+
+
+def test_the_migrations_build_the_declared_schema_and_refuse_a_newer_one(tmp_path):
+    with Database(tmp_path).transaction(writes=False) as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+    with closing(sqlite3.connect(Database(tmp_path).file)) as connection, connection:
+        connection.execute("UPDATE alembic_version SET version_num = 'later'")
+    with pytest.raises(StorageError, match="newer release"):
+        PinBook(Database(tmp_path)).list_live()
