@@ -69,15 +69,15 @@ def test_penalties_before_any_output():
 
 @pytest.mark.parametrize("varied", ["seed", "position", "choice"])
 def test_draws_follow_the_distribution(varied):
-    logits, count = torch.tensor([0.0, 2.0, -1.0, 1.0, -9.0, 0.5]), 6000
+    logits, count, kept = torch.full([300], -9.0), 6000, [0, 1, 127, 128, 299]
+    logits[kept] = torch.tensor([0.0, 2.0, -1.0, 1.0, 0.5])
 
     def nth(index):
         place = {} if varied == "seed" else {varied: index}
         return draw(SamplingParams(temperature=1.5, top_k=5, seed=index * (varied == "seed")), **place)
 
-    counts = torch.tensor(tokens(logits.repeat(count, 1), list(map(nth, range(count))))).bincount(minlength=6)
-    assert counts[4] == 0
-    kept = [0, 1, 2, 3, 5]
+    counts = torch.tensor(tokens(logits.repeat(count, 1), list(map(nth, range(count))))).bincount(minlength=300)
+    assert counts[kept].sum() == count
     expected = (logits[kept] / 1.5).softmax(0) * count
     assert ((counts[kept] - expected) ** 2 / expected).sum() < 18.5  # chi-squared, 4 degrees of freedom, p = 0.001
 

@@ -71,7 +71,7 @@ def mean_kl(expected_logits, logits):
 
 
 def save_scripted_qwen3(tokenizer_folder, folder, script, poison):
-    """A model that answers each token of the pieces in `script` with the next, and turns to NaN when it reads `poison`."""
+    """A model that answers each token of `script`, a list of texts, with the next. Reading `poison` gives NaN."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
     token_ids = [token_id for piece in script for token_id in tokenizer.encode(piece)]
     assert len(set(token_ids)) == len(token_ids)

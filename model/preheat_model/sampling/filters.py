@@ -9,7 +9,7 @@ from torch import Tensor
 from preheat_model.backends.base import Upload
 from preheat_model.sampling.params import SamplingParams
 
-_FIRST_CANDIDATES = 256
+_FIRST_CANDIDATES = 2048  # selecting them costs about the same as selecting a few
 
 
 def filter_probabilities(probabilities: Tensor, params: Sequence[SamplingParams], upload: Upload) -> Tensor:
@@ -22,7 +22,10 @@ def filter_probabilities(probabilities: Tensor, params: Sequence[SamplingParams]
         floors.append(_rank_floor(probabilities, top_k, top_p, upload))
     if min_p.any():
         floors.append(probabilities.amax(1, keepdim=True) * upload(min_p)[:, None])
-    return probabilities * (probabilities >= torch.stack(floors).amax(0)) if floors else probabilities
+    if not floors:
+        return probabilities
+    # A mask of floats, because converting one of booleans takes longer than the product.
+    return torch.ge(probabilities, torch.stack(floors).amax(0), out=torch.empty_like(probabilities)).mul_(probabilities)
 
 
 def _rank_floor(probabilities: Tensor, top_k: np.ndarray, top_p: np.ndarray, upload: Upload) -> Tensor:
@@ -37,7 +40,7 @@ def _rank_floor(probabilities: Tensor, top_k: np.ndarray, top_p: np.ndarray, upl
         wanted = p * mass.gather(1, (k - 1).clamp(min=0)).where(k > 0, 1)
         if count == vocab_size or not unbounded.any() or not (mass[:, -1:] < wanted)[upload(unbounded)].any():
             break
-        count = min(count * 16, vocab_size)
+        count = min(count * 8, vocab_size)
     last = (mass < wanted).sum(1, keepdim=True).where(p < 1, k - 1).clamp(0, count - 1)
     return ranked.gather(1, last).where((k > 0) | (p < 1), 0)
 

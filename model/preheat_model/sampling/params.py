@@ -52,9 +52,9 @@ class Draw(NamedTuple):
     history: "array[int]"
     prompt_length: int
 
-    def random_bits(self) -> int:
+    def random_bits(self) -> tuple[int, int]:
         name = f"{self.params.seed} {self.choice} {self.position}".encode()
-        return int.from_bytes(hashlib.blake2b(name, digest_size=DRAW_BITS // 8).digest())
+        return divmod(int.from_bytes(hashlib.blake2b(name, digest_size=2 * DRAW_BITS // 8).digest()), 1 << DRAW_BITS)
 
 
 class Logprobs(NamedTuple):

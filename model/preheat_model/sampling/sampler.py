@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from preheat_model.backends.base import Upload
 from preheat_model.sampling.filters import filter_probabilities
 from preheat_model.sampling.params import DRAW_BITS, MAX_TOP_LOGPROBS, Draw, Logprobs, Sample
 from preheat_model.sampling.penalties import penalize
+
+_BLOCK = 128
 
 
 class Samples:
@@ -47,7 +50,7 @@ def sample(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Samples:
         temperatures = upload(np.array([[draw.params.temperature] for draw in chosen], np.float32))
         probabilities = penalized.index_select(0, rows).sub_(peaks[rows, None]).div_(temperatures).softmax(1)
         kept = filter_probabilities(probabilities, [draw.params for draw in chosen], upload)
-        token_ids[rows] = _draw(kept, upload(np.array([[draw.random_bits()] for draw in chosen])))
+        token_ids[rows] = _draw(kept, upload(np.array([draw.random_bits() for draw in chosen])))
     scores: Sequence[Tensor] = ()
     if scored_rows := [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None]:
         rows = upload(np.array(scored_rows))
@@ -66,7 +69,18 @@ def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _draw(weights: Tensor, random_bits: Tensor) -> Tensor:
+    """A block of tokens first, then a token in it, which spares a running sum over the whole vocabulary."""
+    num_rows, vocab_size = weights.shape
+    if excess := -vocab_size % _BLOCK:
+        weights = functional.pad(weights, (0, excess))
+    blocks = weights.view(num_rows, -1, _BLOCK)
+    block = _pick(blocks.sum(2), random_bits[:, :1])
+    inside = _pick(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], random_bits[:, 1:])
+    return (block * _BLOCK + inside)[:, 0].clamp_(max=vocab_size - 1)
+
+
+def _pick(weights: Tensor, random_bits: Tensor) -> Tensor:
     """Inverts the cumulative weights. Integers sum exactly on any device, so a weight of zero is never drawn."""
-    cumulative = weights.mul_(2.0 ** (62 - DRAW_BITS)).long().cumsum_(1)
+    cumulative = (weights / weights.sum(1, keepdim=True)).mul_(2.0 ** (62 - DRAW_BITS)).long().cumsum_(1)
     targets = cumulative[:, -1:] * random_bits >> DRAW_BITS
-    return torch.searchsorted(cumulative, targets, right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
+    return torch.searchsorted(cumulative, targets, right=True).clamp_(max=weights.shape[1] - 1)  # NaN lands anywhere

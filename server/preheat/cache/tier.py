@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 Post = Callable[[Callable[[], None]], None]
 """Has a function called on the scheduler's thread."""
 
-_GATHER_SECONDS = 0.5  # writes wait this long for company
+_GATHER_SECONDS = 1  # writes wait this long for company
 _BATCH_BYTES = 32 << 20
 _BURST_SECONDS = 400  # of the write rate may be used at once
 _TIDY_SECONDS = 3600

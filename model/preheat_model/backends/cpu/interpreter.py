@@ -18,10 +18,11 @@ from preheat_model.backends.cpu.vectors import (
     atomic_load,
     floats,
     int64s,
+    sleep,
     yield_core,
 )
 
-_SPINS_BEFORE_YIELDING = 4000
+_SPINS, _YIELDS = 4000, 300
 
 
 @inline
@@ -82,8 +83,15 @@ def interpret(
                 atomic_add(finished, num_done)
             if atomic_load(finished) == num_tasks:
                 break
-        spins = 0
-        while atomic_load(finished) < num_tasks:
-            spins += 1
-            if spins > _SPINS_BEFORE_YIELDING:
-                yield_core()
+        _wait_until(finished, num_tasks)
+
+
+@inline
+def _wait_until(counter: Pointer, value: int) -> None:
+    tries = 0
+    while atomic_load(counter) < value:
+        tries += 1
+        if tries > _SPINS + _YIELDS:
+            sleep(30)  # the task's thread has lost its core, and the system moves it here only if this one is idle
+        elif tries > _SPINS:
+            yield_core()

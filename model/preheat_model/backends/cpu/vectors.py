@@ -243,3 +243,8 @@ def atomic_load(builder: ir.IRBuilder, counter: Value) -> Value:
 @primitive(types.void())
 def yield_core(builder: ir.IRBuilder) -> None:
     call(builder, "sched_yield", I32)
+
+
+@primitive(types.void(types.int32))
+def sleep(builder: ir.IRBuilder, microseconds: Value) -> None:
+    call(builder, "usleep", I32, microseconds)
