@@ -13,7 +13,7 @@ x-server: &server
     - models:/models
     - data:/data
   restart: unless-stopped
-  stop_grace_period: 70s # longer than --drain-seconds
+  stop_grace_period: 90s # --drain-seconds, and then the cache's last writes
 
 services:
   preheat:

@@ -38,7 +38,7 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
     decoder.warm_up()
     _warm_up_sampler(runner)
 
-    cache = open_cache(config.cache, backend, num_pages, _model_key(backend, weights_digest.result()), post)
+    cache = open_cache(config.cache, backend, num_pages, model_key(backend, weights_digest.result()), post)
     limits = Limits(backend.max_logit_rows, backend.max_step_tokens, config.cache.min_tokens)
     scheduler = Scheduler(cache, PrefillBudget(model.attention_break_even), limits)
     capacity = (
@@ -62,7 +62,7 @@ def _warm_up_sampler(runner: Runner) -> None:
     runner.launch(Step([], [Chunk(0, 1, [0])], [Draw(params, 0, 1, token_ids, 1)], token_ids)).read()
 
 
-def _model_key(backend: Backend, weights_digest: bytes) -> bytes:
+def model_key(backend: Backend, weights_digest: bytes) -> bytes:
     return digest_fields(
         weights=weights_digest,
         config=repr(backend.config),
