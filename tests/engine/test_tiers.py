@@ -13,7 +13,9 @@ import pytest
 
 from preheat.cache.keys import Scope, Selection
 from preheat.cache.stores.disk import DiskSettings
+from preheat.cache.stores.folder import erase_stored
 from preheat.engine.messages import Erase, LookUp, MeasureUse, Pin
+from tests.support.live import wait_for
 from tests.support.simulation import Simulation, expected_output, text
 
 ENTRY_BYTES, DAY = 4608, 24 * 3600
@@ -250,3 +252,32 @@ def test_a_tier_is_used_only_if_it_beats_computing(start, compute_seconds, expec
 def test_prefixes_below_the_minimum_are_not_reused():
     simulation = Simulation(min_tokens=50)
     assert [simulation.run(text(length), n=2) for length in (40, 40, 80, 80)] == [0, 0, 0, 79]
+    assert simulation.reuses[1].evidence.loss is None
+
+
+@pytest.mark.parametrize("options", [{"n": 3}, {"max_tokens": 60, "n": 2}], ids=["waiting", "preempted"])
+def test_no_choice_of_an_erased_job_brings_its_prompt_back(start, tmp_path, options):
+    simulation = start(12)
+    job = simulation.submit(text(100), **options)
+    simulation.step()
+    simulation.ask(Erase(Selection()))
+    simulation.drain()
+    simulation.flush()
+    assert simulation.outputs[job, 1] == expected_output(simulation.jobs[job], 1)
+    assert (cached(simulation, text(100)), files(tmp_path)) == (0, [])
+
+
+def test_one_run_restores_all_missing_files(start, tmp_path):
+    store(start(), text(100))
+    for file in files(tmp_path):
+        file.unlink()
+    store(start(), text(100))
+    assert tiers(start(), text(100)) == (0, 0, 99)
+
+
+def test_tidying_forgets_what_another_server_removed(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("preheat.cache.tier._TIDY_SECONDS", 0.01)
+    simulation = start()
+    store(simulation, text(100))
+    erase_stored(tmp_path, Selection())
+    wait_for(lambda: simulation.ask(MeasureUse(""))["disk"].num_pages == 0, 10)

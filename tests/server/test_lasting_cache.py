@@ -160,3 +160,11 @@ def test_a_stored_page_holds_nothing_of_the_pages_last_user(tmp_path):
     filled = sum(len(data) - data.count(0) for data in (file.read_bytes()[32:] for file in page_files(tmp_path)))
     assert length % 16
     assert length - 0.5 < filled / 23_040 <= length
+
+
+def test_erasing_reaches_the_disk_even_when_that_tier_is_off(tmp_path):
+    with LiveServer(SMOL, "--data-dir", tmp_path) as live:
+        wait_until_stored(live, live.ask(TEXT))
+    with LiveServer(SMOL, "--data-dir", tmp_path, "--cache-disk", 0) as live:
+        assert live.http.delete("/v1/cache").json()["deleted"]
+    assert page_files(tmp_path) == []

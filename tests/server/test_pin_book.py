@@ -40,6 +40,14 @@ def test_hits_renew_a_pin_until_it_lapses(tmp_path, clock):
     assert covered == [500, 500, 100, 100, 0]
 
 
+def test_a_pin_made_while_a_request_waited_does_not_cover_it(tmp_path, clock):
+    arrived_at = clock[0]
+    clock[0] += 1
+    settle(tmp_path, (100, 300))
+    prompt = Prefixes(Scope().owner, "m", array("i", range(2000)))
+    assert PinBook(Database(tmp_path)).settle(prompt, [], arrived_at=arrived_at, max_tokens=1000).covered_tokens == 0
+
+
 def test_a_quote_neither_makes_nor_renews(tmp_path, clock):
     settle(tmp_path, (100, 300))
     clock[0] += 200

@@ -109,3 +109,12 @@ def test_erasing_one_salt(server, salt, where):
     erased, kept = (server.ask(briefed(), cache_salt=name) for name in (salt, salt + "kept"))
     assert (cached(erased), erased.usage.cost_details["pin_credit"], erased.cache_report["miss"]) == (0, 0, None)
     assert cached(kept) == kept.usage.prompt_tokens - 1
+
+
+def test_a_request_that_is_erased_midway_pins_nothing(server, salt):
+    stream = server.ask(
+        "word " * 2000, cache_salt=salt, cache_control=CONTROL, stream=True, stream_options={"include_usage": True}
+    )
+    server.http.delete("/v1/cache", params={"cache_salt": salt})
+    assert written(list(stream)[-1]) == 0
+    assert max((pin["tokens"] for pin in server.http.get("/v1/cache").json()["pins"]), default=0) < 2000

@@ -22,6 +22,7 @@ pins = sa.Table(
     sa.Column("model", sa.Text, nullable=False),
     sa.Column("num_tokens", sa.Integer, nullable=False),
     sa.Column("ttl_seconds", sa.Integer, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
     sa.Column("blocks", sa.LargeBinary, nullable=False),
     sa.Index("pins_by_owner", "owner", "expires_at"),

@@ -35,6 +35,7 @@ class LivePin(NamedTuple):
     digest: bytes
     num_tokens: int
     ttl_seconds: int
+    created_at: float
     expires_at: float
 
 
@@ -85,7 +86,7 @@ class PinBook:
         try:
             with self._database.transaction(writes=False) as connection:
                 hit = _pins_on(connection, prompt, arrived_at)
-            pinning.covered_tokens = max((pin.num_tokens for pin in hit), default=0)
+            pinning.covered_tokens = max((pin.num_tokens for pin in hit if pin.created_at <= arrived_at), default=0)
             if hit or wishes:
                 with self._database.transaction(writes=True) as connection:
                     connection.execute(pins.delete().where(pins.c.expires_at < arrived_at - _GRACE_SECONDS))
@@ -128,7 +129,9 @@ class PinBook:
         identity = {"digest": digest, "tenant": tenant, "owner": prompt.owner.key, "model": prompt.model}
         connection.execute(pins.delete().where(same))
         connection.execute(
-            pins.insert().values(**identity, **wish._asdict(), expires_at=now + wish.ttl_seconds, blocks=blocks)
+            pins.insert().values(
+                **identity, **wish._asdict(), created_at=now, expires_at=now + wish.ttl_seconds, blocks=blocks
+            )
         )
         return "pinned"
 

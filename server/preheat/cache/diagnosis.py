@@ -18,8 +18,8 @@ _RUN = 16  # shorter runs of tokens recur by chance
 class Evidence(NamedTuple):
     num_known: int = 0
     """The longest prefix that was ever cached, as far as the tombstones tell."""
-    loss: Literal["evicted", "expired"] = "evicted"
-    """What became of the part of it that is not cached now."""
+    loss: Literal["evicted", "expired"] | None = None
+    """What became of the part of it that is not reused. None if it was passed over on purpose."""
     rivals: tuple["array[int]", ...] = ()
     """How the latest prompts with that prefix went on. Only for finding the place: never shown to anyone."""
 

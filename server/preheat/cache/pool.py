@@ -56,11 +56,15 @@ class PagePool:
         num_shared = sum(node.num_users > 0 for node in match.whole)
         return pages_for(num_tokens) - num_shared + spare_pages <= self.num_available
 
-    def lease(self, match: Match, num_tokens: int, bonus: float) -> Lease:
-        """Pages for `num_tokens` that start with the KV of a match on the device. There must be room."""
+    def lease(self, match: Match, num_tokens: int, bonus: float, *, is_private: bool = False) -> Lease:
+        """Pages for `num_tokens` that start with the KV of a match on the device. There must be room.
+
+        A private lease has an empty match, and publishes nothing.
+        """
         pages = [page for node in match.nodes if (page := node.page) is not None]
         source = pages.pop() if match.partial else None
-        lease = Lease(self.index.root(match.owner), pages, list(match.whole), bonus, self.clock())
+        root = Root(key=b"", owner=match.owner, is_erased=True) if is_private else self.index.root(match.owner)
+        lease = Lease(root, pages, list(match.whole), bonus, self.clock())
         lease.root.num_users += 1
         for node in match.whole:
             self._hold(node)

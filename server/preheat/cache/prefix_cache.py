@@ -36,6 +36,7 @@ class Hit(NamedTuple):
     loads: list[tuple[Tier, PageNode]]
     """The pages after those of `resident`."""
     num_tokens: int
+    is_declined: bool = False
 
     def by_tier(self, num_loaded: int) -> dict[str, int]:
         """Tokens from each tier, if the first `num_loaded` loads succeed."""
@@ -45,7 +46,7 @@ class Hit(NamedTuple):
         return tokens
 
     def without_kv(self) -> "Hit":
-        return Hit(self.known, Match(self.known.owner, self.known.data, []), [], 0)
+        return Hit(self.known, Match(self.known.owner, self.known.data, []), [], 0, is_declined=True)
 
 
 class TierUse(NamedTuple):
@@ -104,9 +105,8 @@ class PrefixCache:
     def evidence(self, hit: Hit) -> Evidence:
         lost = hit.known.nodes[hit.num_tokens // PAGE_SIZE :]
         has_expired = bool(lost) and not self._freshness()(lost[-1])
-        return Evidence(
-            hit.known.num_tokens, "expired" if has_expired else "evicted", find_rivals(self.index, hit.known)
-        )
+        evidence = Evidence(hit.known.num_tokens, None, find_rivals(self.index, hit.known))
+        return evidence if hit.is_declined else evidence._replace(loss="expired" if has_expired else "evicted")
 
     def write_behind(self, compute_seconds: ComputeSeconds) -> None:
         if changed := self.pool.take_changed():

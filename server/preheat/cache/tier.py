@@ -82,7 +82,7 @@ class Tier:
         def finish(count: int, seconds: float) -> None:
             if seconds > _NEGLIGIBLE_SECONDS and count >= 8:  # smaller loads measure only the latency
                 self._seconds_per_page, self._measured_at = seconds / count, time.monotonic()
-            self._note([], [node.key for node in nodes[count : count + 1]])
+            self._note([], [node.key for node in nodes[count:]])  # they will be computed, and so saved again
             done(count)
 
         self._loader.submit(work)
@@ -115,6 +115,10 @@ class Tier:
                 self._index.note_moved(node)
         self._unposted.difference_update(saved)
 
+    def _keep_only(self, keys: set[bytes]) -> None:
+        """Pages expire, and other servers evict them."""
+        self._note([], [key for key, node in self._index.nodes.items() if self.name in node.tiers and key not in keys])
+
     # On the writer's thread
 
     def _write_behind(self) -> None:
@@ -139,7 +143,7 @@ class Tier:
             if is_last_round:
                 return
             if time.monotonic() >= tidy_at:
-                self._post(partial(self._note, [], self._attempt(self.store.tidy, [])))
+                self._attempt(lambda: self._post(partial(self._keep_only, self.store.tidy())), None)
                 tidy_at = time.monotonic() + _TIDY_SECONDS
 
     def _update(self, nodes: list[PageNode]) -> None:

@@ -46,7 +46,7 @@ def diagnose(prompt: Prompt, reuse: Reuse, tokenizer: Tokenizer) -> Miss | None:
         return None
     examiner, evidence = _Examiner(prompt, tokenizer), reuse.evidence
     misses = [examiner.compare(evidence.num_known, rival) for rival in evidence.rivals]
-    if examiner.is_callers[reuse.cached_tokens : evidence.num_known].sum() >= _MIN_DROPPED:
+    if evidence.loss and examiner.is_callers[reuse.cached_tokens : evidence.num_known].sum() >= _MIN_DROPPED:
         position = int(prompt.offsets[reuse.cached_tokens, 0])
         misses.append(examiner.report(evidence.loss, position, evidence.num_known - reuse.cached_tokens))
     return max(filter(None, misses), key=lambda miss: miss.tokens_lost, default=None)

@@ -3,12 +3,15 @@
 import asyncio
 import secrets
 import time
+from collections import deque
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from preheat.billing.pins import PinBook
 from preheat.billing.prices import Prices
 from preheat.cache.keys import Selection
+from preheat.cache.stores.folder import erase_stored
 from preheat.chat.assessment import Assessment, Assessor
 from preheat.chat.completion import Completion
 from preheat.chat.metrics import Metrics
@@ -30,15 +33,20 @@ class ChatService:
         self.model, self.engine, self.prices, self.pins, self._preheats = model, engine, prices, pins, preheats
         self.metrics = Metrics(engine)
         self._assessor, self._preheater = Assessor(model, engine, pins, prices), Preheater(model.prompts, engine)
-        self._num_erasures = 0
+        self._erasures: deque[tuple[float, Selection]] = deque(maxlen=1024)
 
     async def start(self, request: ChatRequest) -> Completion:
-        arrived_at, num_erasures = time.time(), self._num_erasures
+        arrived_at = time.time()
         self.engine.check_accepting()
         prompt, job = await self._prepare(request)
 
+        def was_erased() -> bool:
+            """Since the request arrived. Then it must leave nothing behind."""
+            later = takewhile(lambda erasure: erasure[0] >= arrived_at, reversed(self._erasures))
+            return any(selection.covers(request.scope.owner) for _, selection in later)
+
         def on_reply(answer: str) -> None:
-            if self._preheats and self._num_erasures == num_erasures:  # or it might bring back what was erased
+            if self._preheats and not was_erased():
                 self._preheater.note(self._conversation(request), answer, request.scope)
 
         parser = partial(
@@ -48,7 +56,9 @@ class ChatService:
             parsers=[parser() for _ in range(request.num_choices)],
             metrics=self.metrics,
             arrived_at=arrived_at,
-            assess=lambda reuse: self._assessor.assess(request, prompt, reuse, arrived_at),
+            assess=lambda reuse: self._assessor.assess(
+                replace(request, markers=()) if was_erased() else request, prompt, reuse, arrived_at
+            ),
             on_reply=on_reply,
             ticket=self.engine.submit(job),
         )
@@ -61,11 +71,14 @@ class ChatService:
         return assessment, job.max_tokens * job.num_choices
 
     async def erase(self, selection: Selection) -> None:
-        self._num_erasures += 1
+        self._erasures.append((time.time(), selection))
+        disk_folder = self.engine.require_info().disk_folder
         self._preheater.forget(selection)
         failure = await self.engine.ask(Erase(selection))
         self.model.prompts.forget()
         await asyncio.to_thread(self.pins.erase, selection)
+        if not disk_folder and (data_dir := self.engine.config.cache.data_dir):  # an earlier run may have had one
+            await asyncio.to_thread(erase_stored, data_dir, selection)
         if failure:
             raise StorageError(f"Some entries could not be erased: {failure}")
 

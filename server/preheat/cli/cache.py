@@ -1,11 +1,8 @@
 """`preheat cache`: what a data folder holds. It needs no server, and does not disturb one."""
 
 import json
-import sqlite3
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -15,15 +12,13 @@ from rich.text import Text
 from preheat.billing.database import Database
 from preheat.billing.pins import PinBook
 from preheat.cache.keys import Selection
-from preheat.cache.stores.catalog import NewerFormatError, TenantUse
-from preheat.cache.stores.folder import CacheFolder
-from preheat.errors import StorageError
+from preheat.cache.stores.catalog import TenantUse
+from preheat.cache.stores.folder import erase_stored, existing_folder
 from preheat.sizes import format_bytes
-from preheat_model.errors import first_line
 
 
 def show_cache(data_dir: Path, *, as_json: bool) -> None:
-    with _folder(data_dir) as folder:
+    with existing_folder(data_dir) as folder:
         use = {row.tenant: row for row in folder.catalog.use_by_tenant(time.time())} if folder else {}
     pins = Counter(tenant for tenant, _, _ in PinBook(Database(data_dir)).list_live())
     rows = [(use.get(tenant) or TenantUse(tenant, 0, 0, 0, 0), pins[tenant]) for tenant in sorted({*use, *pins})]
@@ -43,17 +38,6 @@ def show_cache(data_dir: Path, *, as_json: bool) -> None:
 
 
 def clear_cache(data_dir: Path, selection: Selection) -> None:
-    num_pages = 0
-    with _folder(data_dir) as folder:
-        if folder:
-            num_pages = folder.erase(selection)
+    num_pages = erase_stored(data_dir, selection)
     PinBook(Database(data_dir)).erase(selection)
     print(f"Erased {num_pages:,} pages and their pins. A running server keeps what is in its memory: DELETE /v1/cache.")
-
-
-@contextmanager
-def _folder(data_dir: Path) -> Iterator[CacheFolder | None]:
-    try:
-        yield CacheFolder(data_dir) if CacheFolder.exists(data_dir) else None
-    except (OSError, sqlite3.Error, NewerFormatError) as error:
-        raise StorageError(f"Cannot use the cache in {data_dir}: {first_line(error)}.") from None

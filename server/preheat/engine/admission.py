@@ -40,6 +40,8 @@ class Admission:
         state = sequence.state
         least = 0 if state.is_admitted else self._min_tokens
         hit = self._look_up(sequence.owner, sequence.token_ids, least)
+        if state.is_erased:
+            hit = hit.without_kv()
         # What another sequence is loading or computing is waited for, even if a lower tier has it too.
         sequence.waits_for = _find_leader(sequence, hit.resident.num_tokens, least, running)
         if sequence.waits_for:
@@ -51,7 +53,9 @@ class Admission:
         if state.visit is None and not state.job.is_background:
             state.visit = self._cache.note_request(hit.known, len(state.job.prompt))
         bonus = self._cache.returns.bonus(state.visit or last_visit(hit.known))
-        sequence.lease = lease = self._pool.lease(hit.resident, len(sequence.token_ids), bonus)
+        sequence.lease = lease = self._pool.lease(
+            hit.resident, len(sequence.token_ids), bonus, is_private=state.is_erased
+        )
         sequence.token_ids = sequence.token_ids[:]  # until now, a job's choices shared one array
         sequence.num_scheduled_tokens = sequence.num_computed_tokens = hit.resident.num_tokens
         sequence.is_loading = True
@@ -81,7 +85,9 @@ class Admission:
 
     def _look_up(self, owner: Owner, token_ids: "array[int]", least: int) -> Hit:
         hit = self._cache.look_up(owner, token_ids[:-1], self._compute_seconds)  # the last token always runs
-        return hit if hit.num_tokens >= least else hit.without_kv()
+        if hit.num_tokens >= least:
+            return hit
+        return hit.without_kv()._replace(is_declined=hit.known.num_tokens < least)
 
     def _load(self, sequence: Sequence, lease: Lease, hit: Hit, reuse: Reuse | None, num_loaded: int) -> None:
         """Load the next run of pages that lie in one tier, straight into the lease's own pages."""

@@ -74,7 +74,7 @@ class Ticket:
 
 class Engine:
     def __init__(self, config: WorkerConfig, *, max_jobs: int) -> None:
-        self._config, self._max_jobs = config, max_jobs
+        self.config, self._max_jobs = config, max_jobs
         self._process: asyncio.subprocess.Process | None = None
         self._tickets: dict[int, Ticket] = {}
         self._questions: dict[int, asyncio.Future[Any]] = {}
@@ -143,7 +143,7 @@ class Engine:
         pipe = asyncio.subprocess.PIPE
         command = [sys.executable, "-P", "-m", "preheat.engine.worker"]  # -P: import nothing from the current folder
         self._process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=1 << 20)
-        self._send(self._config)
+        self._send(self.config)
 
     async def wait_until_ready(self) -> Ready:
         message = await self._receive()

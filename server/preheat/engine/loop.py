@@ -94,7 +94,7 @@ class StepLoop:
             case Ask(question_id, MeasureUse(tenant)):
                 self._send(Answer(question_id, self._cache.use_of(tenant)))
             case Ask(question_id, Erase(selection)):
-                erasures = self._cache.erase(selection)
+                erasures = self._scheduler.erase(selection)
                 threading.Thread(target=self._answer_when_erased, args=(question_id, erasures), daemon=True).start()
             case _ if callable(message):
                 message()

@@ -5,9 +5,11 @@
 
 from array import array
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from preheat.cache.keys import Selection
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.engine.admission import Admission
 from preheat.engine.budget import PrefillBudget
@@ -65,6 +67,11 @@ class Scheduler:
     def cancel_all(self) -> None:
         for job_id in list(self._jobs):
             self.cancel(job_id)
+
+    def erase(self, selection: Selection) -> list[Future[None]]:
+        for state in self._jobs.values():
+            state.is_erased |= selection.covers(state.job.scope.owner)
+        return self.cache.erase(selection)
 
     def can_plan_ahead(self) -> bool:
         """Not if a draw needs the token in flight on the host, or if someone might have to be preempted."""

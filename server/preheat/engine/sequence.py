@@ -19,6 +19,8 @@ class JobState:
     sequences: list["Sequence"] = field(default_factory=list)
     visit: Visit | None = None
     is_admitted: bool = False
+    is_erased: bool = False
+    """Its scope was erased after it arrived, so it caches nothing."""
 
 
 @dataclass(eq=False)

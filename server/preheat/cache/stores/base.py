@@ -46,5 +46,5 @@ class Store(Protocol):
 
     def erase(self, selection: Selection) -> None: ...
 
-    def tidy(self) -> list[bytes]:
-        """Called at the start, and then now and again. Returns the keys of the pages that it removed."""
+    def tidy(self) -> set[bytes]:
+        """Called at the start, and then now and again. Returns the keys of the pages that remain."""

@@ -110,14 +110,14 @@ class DiskStore:
     def erase(self, selection: Selection) -> None:
         self.folder.erase(selection)
 
-    def tidy(self) -> list[bytes]:
+    def tidy(self) -> set[bytes]:
         """This is also how the entries of other models and versions age out."""
         folder, catalog, cap, now = self.folder, self.folder.catalog, self._cap(), time.time()
         with catalog.transaction():
-            folder.remove(expired := catalog.unused_since(now - self._settings.expiry_seconds, now))
-            folder.remove(evicted := catalog.over(cap, now))
+            folder.remove(catalog.unused_since(now - self._settings.expiry_seconds, now))
+            folder.remove(catalog.over(cap, now))
         folder.remove_strays()
-        return expired + evicted
+        return catalog.keys()
 
     def _room(self) -> int:
         """What the cache could take and still leave the disk a reserve."""

@@ -9,14 +9,16 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import xxhash
 
 from preheat.cache.keys import Selection
 from preheat.cache.stores.base import Buffer
-from preheat.cache.stores.catalog import FORMAT_VERSION, Catalog
+from preheat.cache.stores.catalog import FORMAT_VERSION, Catalog, NewerFormatError
+from preheat.errors import StorageError
+from preheat_model.errors import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +34,6 @@ class CacheFolder:
         for folder in (data_dir, self.path, self._pages):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         self.catalog = Catalog(self.path / "catalog.sqlite")
-
-    @staticmethod
-    def exists(data_dir: Path) -> bool:
-        return (data_dir / "cache").exists()
 
     @staticmethod
     def discard_catalog(data_dir: Path, error: sqlite3.DatabaseError) -> None:
@@ -89,6 +87,20 @@ class CacheFolder:
                     file.suffix and file.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS
                 ):
                     file.unlink()
+
+
+@contextlib.contextmanager
+def existing_folder(data_dir: Path) -> Iterator[CacheFolder | None]:
+    """For those that have no disk tier of their own. It makes no folder where there is none."""
+    try:
+        yield CacheFolder(data_dir) if (data_dir / "cache").exists() else None
+    except (OSError, sqlite3.Error, NewerFormatError) as error:
+        raise StorageError(f"Cannot use the cache in {data_dir}: {first_line(error)}.") from None
+
+
+def erase_stored(data_dir: Path, selection: Selection) -> int:
+    with existing_folder(data_dir) as folder:
+        return folder.erase(selection) if folder else 0
 
 
 def _header(key: bytes, kv: Buffer) -> bytes:

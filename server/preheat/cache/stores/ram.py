@@ -60,8 +60,8 @@ class RamStore:
     def erase(self, selection: Selection) -> None:
         self.drop([key for key, (node, _) in self._entries.items() if selection.covers(node.root.owner)])
 
-    def tidy(self) -> list[bytes]:
-        return []
+    def tidy(self) -> set[bytes]:
+        return set(self._entries)
 
     def _allocate(self) -> bool:
         # A power of two, since torch rounds pinned allocations up to one.

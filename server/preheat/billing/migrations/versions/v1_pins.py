@@ -16,6 +16,7 @@ def upgrade() -> None:
         sa.Column("model", sa.Text, nullable=False),
         sa.Column("num_tokens", sa.Integer, nullable=False),
         sa.Column("ttl_seconds", sa.Integer, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("expires_at", sa.Double, nullable=False),
         sa.Column("blocks", sa.LargeBinary, nullable=False),
     )
