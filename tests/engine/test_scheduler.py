@@ -113,6 +113,16 @@ def test_choices_share_one_prompt(overlap):
     assert simulation.pool.num_pages - simulation.pool.num_free == 5
 
 
+def test_many_choices_leave_room_for_other_requests(overlap):
+    simulation = Simulation(400, overlap=overlap)
+    simulation.submit(text(5), 100, n=20)
+    other = simulation.submit(text(5, 1), 1)
+    late = [simulation.step() and simulation.submit(text(5, seed), 1) for seed in range(2, 6)][-1]
+    for _ in range(4):
+        simulation.step()
+    assert {(other, 0), (late, 0)} <= simulation.finished
+
+
 def test_two_chats_store_their_opening_once():
     simulation = Simulation(14)
     chats = [text(96) + text(20, seed) for seed in (1, 2)]

@@ -195,6 +195,8 @@ def test_runs_are_remembered_for_each_owner(smol_folder, monkeypatch):
 def test_refusals(smol_folder):
     with pytest.raises(PromptTooLongError, match="at least"):
         builder(smol_folder).build(Conversation(chat("word " * 10**6)), max_tokens=100)
+    with pytest.raises(TemplateError, match="more than 250,000"):
+        ids(smol_folder, chat("a"), [{"function": [0] * 10**6}])
     with pytest.raises(TemplateError, match="no way"):
         ids(smol_folder, chat("a"), source="{{ raise_exception('no way') }}")
     with pytest.raises(TemplateError, match="unsafe"):

@@ -43,7 +43,9 @@ class KvMover:
 
     @contextmanager
     def _on(self, stream: "torch.cuda.Stream | None") -> Iterator[None]:
-        with torch.inference_mode(), stream or nullcontext():
+        if stream:
+            torch.cuda.set_device(stream.device)  # each thread starts on GPU 0, and would take memory there
+        with torch.inference_mode(), torch.cuda.stream(stream) if stream else nullcontext():
             yield
         if stream:
             stream.synchronize()

@@ -7,13 +7,17 @@ no part of it is traced to the request, in case the template's own edits pieced 
 Stand-ins are lone surrogates, which valid text never holds. They keep every offset as it was.
 """
 
+import itertools
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from preheat_model.errors import TemplateError
 from preheat_model.text.tokenizer import Control
 from preheat_model.text.traced import Source, Traced
+
+MAX_VALUES = 250_000
 
 # These may hold markup such as <think>, which templates look for there. Nothing may hold a special token.
 _MAY_HOLD_MARKUP = frozenset({"system", "assistant", "tools"})
@@ -27,16 +31,21 @@ class ControlGuard:
         openers = sorted({text[0] for text in controls})
         self._stand_ins = {opener: chr(0xD800 + index) for index, opener in enumerate(openers)}
 
-    def trace(self, value: Any, source: Source) -> Any:
-        """A copy of a JSON value with every string escaped and traced to `source`."""
-        if isinstance(value, str):
-            forbidden = self._special if source.kind in _MAY_HOLD_MARKUP else self._any
-            return Traced.whole(forbidden.sub(self._escape, value), source)
-        if isinstance(value, dict):
-            return {self.trace(key, source): self.trace(item, source) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.trace(item, source) for item in value]
-        return value
+    def tracer(self) -> Callable[[Any, Source], Any]:
+        """For one request: a function that copies a JSON value, with every string escaped and traced to a source."""
+        num_values = itertools.count(1)
+
+        def trace(value: Any, source: Source) -> Any:
+            if next(num_values) > MAX_VALUES:
+                raise TemplateError(f"The messages and tools hold more than {MAX_VALUES:,} JSON values.")
+            if isinstance(value, str):
+                forbidden = self._special if source.kind in _MAY_HOLD_MARKUP else self._any
+                return Traced.whole(forbidden.sub(self._escape, value), source)
+            if isinstance(value, dict):
+                return {trace(key, source): trace(item, source) for key, item in value.items()}
+            return [trace(item, source) for item in value] if isinstance(value, list) else value
+
+        return trace
 
     def restore(self, rendered: Traced) -> str:
         text = str.__str__(rendered)

@@ -21,6 +21,7 @@ from preheat_model.text.tools import ToolSupport
 from preheat_model.text.traced import TEMPLATE, Source, Span, Traced
 
 _MEMO_BYTES, _ENTRY_OVERHEAD = 64 << 20, 1024
+_LONG_CHARACTERS_PER_TOKEN, _SLICE, _TOKENS_PER_CUT = 8, 1 << 16, 16
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,15 @@ class PromptBuilder:
     def build(self, conversation: Conversation, *, owner: Hashable = None, max_tokens: int = 2**31) -> Prompt:
         """Runs of text are remembered for each `owner` apart, so that timing tells nothing of others' prompts."""
         rendered = self._render(conversation)
-        if (fewest := len(rendered) // self._tokenizer.longest_token) > max_tokens:
-            raise PromptTooLongError(fewest, exact=False)
         text, controls = self._guard.restore(rendered), list(self._guard.find(rendered))
         if len(controls) > max_tokens:
             raise PromptTooLongError(len(controls), exact=False)
         starts = [0, *(stop for _, stop, _ in controls)]
         stops = [*(start for start, _, _ in controls), len(text)]
         runs = [(text[start:stop], start > 0) for start, stop in zip(starts, stops, strict=True)]
+
+        if len(text) > max(_LONG_CHARACTERS_PER_TOKEN * max_tokens, _SLICE):
+            self._refuse_early(runs, max_tokens)
 
         token_ids, offsets = array("i"), []
         for index, run in enumerate(self._encode(runs, owner)):
@@ -106,7 +108,7 @@ class PromptBuilder:
             self._memo.clear()
 
     def _render(self, conversation: Conversation) -> Traced:
-        trace = self._guard.trace
+        trace = self._guard.tracer()
         try:
             tools = [
                 trace(tool, Source("tools", f"tools[{index}]", index)) for index, tool in enumerate(conversation.tools)
@@ -124,6 +126,16 @@ class PromptBuilder:
         except RecursionError:
             raise TemplateError("The messages or tools are nested too deeply.") from None
         return self._template.render(self._tool_support.fold(messages, tools), tools, variables)
+
+    def _refuse_early(self, runs: list[tuple[str, bool]], max_tokens: int) -> None:
+        """Count slice by slice, so that a huge text costs no more than a full context does."""
+        fewest = 0
+        for text, follows in runs:
+            for start in range(0, len(text), _SLICE):
+                (encoded,) = self._tokenizer.encode_runs([(text[start : start + _SLICE], follows)])
+                fewest += len(encoded.token_ids) - _TOKENS_PER_CUT * bool(start)  # a cut splits a word
+                if fewest > max_tokens:
+                    raise PromptTooLongError(fewest, exact=False)
 
     def _encode(self, runs: list[tuple[str, bool]], owner: Hashable) -> list[Encoded]:
         with self._memo_lock:

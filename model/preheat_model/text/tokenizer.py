@@ -52,7 +52,6 @@ class Tokenizer:
                 self.controls[token.content] = Control(token_id, is_special, token.lstrip, token.rstrip)
         self.special_ids = frozenset(control.token_id for control in self.controls.values() if control.is_special)
         self._added_text = {key: token.content for key, token in tokenizer.get_added_tokens_decoder().items()}
-        self.longest_token = max(map(len, tokenizer.get_vocab()))
         self.size = tokenizer.get_vocab_size()
 
         self._is_byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["Ġ"]) == " "

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -34,7 +34,7 @@ class WireModel(BaseModel):
 Body = TypeVar("Body", bound=WireModel)
 
 
-async def read_body(request: Request, model: type[Body], *, may_be_empty: bool = False) -> Body:
+async def read_body(request: Request) -> bytearray:
     """The content type is not checked, since `curl -d` sends the wrong one."""
     data, stated_size = bytearray(), int(request.headers.get("content-length", 0))
     async for chunk in request.stream():
@@ -43,13 +43,18 @@ async def read_body(request: Request, model: type[Body], *, may_be_empty: bool =
             raise TooLargeError(
                 f"The request body is larger than {format_bytes(MAX_BODY_BYTES)}.", code="body_too_large"
             )
+    return data
+
+
+def parse_body(data: bytes | bytearray, model: type[Body]) -> Body:
+    """A large body takes a while, so call this in a thread."""
     try:
         text = data.decode("utf-8-sig")
-        fields = {} if may_be_empty and not text else json.loads(text)
+        fields = json.loads(text)
+        if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(fields, ensure_ascii=False)):
+            raise invalid(_locate_surrogate(fields), "holds a lone surrogate, which is not valid Unicode")
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The request body is not valid JSON: {error}") from None
-    if _ESCAPED_SURROGATE.search(text):
-        _refuse_lone_surrogates(fields)
     return validated(model, fields)
 
 
@@ -62,7 +67,7 @@ def validated(model: type[Body], fields: Any, location: Location = ()) -> Body:
 
 
 def documented(model: type[WireModel]) -> dict[str, Any]:
-    """A route's `openapi_extra`, for a body that `read_body` reads."""
+    """A route's `openapi_extra`, for a body that `parse_body` parses."""
     schema = model.model_json_schema()
     definitions = schema.pop("$defs", {})
 
@@ -86,14 +91,24 @@ def invalid(location: Location, reason: str) -> RequestError:
     return RequestError(f"{path or 'The request body'}: {reason.rstrip('.')}.", param=path or None)
 
 
-def _refuse_lone_surrogates(fields: Any) -> None:
-    pending: list[tuple[tuple[str | int, ...], Any]] = [((), fields)]
-    while pending:
-        location, value = pending.pop()
-        if isinstance(value, str) and _SURROGATE.search(value):
-            raise invalid(location, "holds a lone surrogate, which is not valid Unicode")
-        if isinstance(value, dict):
-            pending += (((*location, key), item) for key, item in value.items())
-            pending += ((location, key) for key in value)
-        elif isinstance(value, list):
-            pending += (((*location, index), item) for index, item in enumerate(value))
+def _locate_surrogate(value: Any) -> Location:
+    """The string that holds one, or the object that has one in a key."""
+    location: list[str | int] = []
+    stack = [_entries(value)]
+    while stack:
+        for key, item in stack[-1]:
+            if isinstance(key, str) and _SURROGATE.search(key):
+                return location
+            if isinstance(item, str) and _SURROGATE.search(item):
+                return [*location, key]
+            if isinstance(item, dict | list):
+                location.append(key)
+                stack.append(_entries(item))
+                break
+        else:
+            del stack[-1], location[-1:]
+    return location
+
+
+def _entries(value: Any) -> Iterator[tuple[str | int, Any]]:
+    return iter(value.items()) if isinstance(value, dict) else enumerate(value)

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field
 
-from preheat.api.body import WireModel, invalid, read_body
+from preheat.api.body import WireModel, invalid, parse_body, read_body
 from preheat.cache.keys import Scope, Selection
 from preheat.chat.service import ChatService
 from preheat.engine.messages import MeasureUse
@@ -46,7 +46,7 @@ def cache_routes(service: ChatService) -> APIRouter:
         """Erase the caller's entries and pins from every tier, or only those of one `cache_salt`."""
         if unknown := request.query_params.keys() - {"cache_salt"}:
             raise invalid([min(unknown)], "is not a parameter of this route")
-        body = await read_body(request, EraseBody, may_be_empty=True)
+        body = await asyncio.to_thread(parse_body, await read_body(request) or b"{}", EraseBody)
         await service.erase(Selection.of(tenant, body.cache_salt if cache_salt is None else cache_salt))
         return {"object": "cache", "deleted": True}
 

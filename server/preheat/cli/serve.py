@@ -32,6 +32,7 @@ from preheat_model.config import ModelConfig
 def run_server(settings: Settings) -> None:
     configure_logging()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take the kernels' cores
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would wait for the download's threads
     with _listen(settings) as listener:
         key_digest = _key_digest(settings)
         uvloop.run(_serve(settings, _worker_config(settings), listener, key_digest))

@@ -141,13 +141,15 @@ class Scheduler:
         return len(self.running) == count or not self.running
 
     def _admit(self) -> None:
-        """In order of arrival, passing over those that wait for another's KV."""
+        """In order of arrival, passing over those that wait for another's KV, or whose job has half of the places."""
         passed_over: list[Sequence] = []
         while self.waiting and len(self.running) < self._limits.max_sequences:
             sequence = self.waiting[0]
-            self.admission.try_admit(sequence, self.running)
-            if not (sequence.lease or sequence.waits_for):
-                break
+            if sequence.state.num_running * 2 < self._limits.max_sequences:
+                self.admission.try_admit(sequence, self.running)
+                if not (sequence.lease or sequence.waits_for):
+                    break
+                sequence.state.num_running += bool(sequence.lease)
             (self.running if sequence.lease else passed_over).append(self.waiting.popleft())
         self.waiting.extendleft(reversed(passed_over))
 
@@ -191,3 +193,4 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.admission.release(sequence)
         self.running.remove(sequence)
+        sequence.state.num_running -= 1

@@ -17,6 +17,7 @@ class JobState:
     job_id: int
     job: Job
     sequences: list["Sequence"] = field(default_factory=list)
+    num_running: int = 0
     visit: Visit | None = None
     is_admitted: bool = False
     is_erased: bool = False

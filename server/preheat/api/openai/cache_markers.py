@@ -32,8 +32,10 @@ class MarkerList:
         self._breakpoints: list[Marker] = []
 
     def add(self, marked: Markable, location: Location, index: int, offset: int | None = None) -> None:
+        is_on_tool = bool(location) and location[0] != "messages"
+
         def marker(ttl: str) -> Marker:
-            return Marker(path_of(location) or "messages", _TTL_SECONDS[ttl], location[:1] == ["tools"], index, offset)
+            return Marker(path_of(location) or "messages", _TTL_SECONDS[ttl], is_on_tool, index, offset)
 
         if marked.cache_control:
             if len(self._controls) == _MAX_MARKERS:

@@ -1,7 +1,7 @@
 """The body of POST /v1/chat/completions."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator
 
@@ -19,12 +19,19 @@ _SAMPLING_FIELDS = (
 )
 
 
+# Without `fail_fast`, pydantic would describe every item of a long, wrong list.
+Item = TypeVar("Item")
+ShortList = Annotated[list[Item], Field(max_length=1024, fail_fast=True)]
+
+
 class Part(Markable):
     type: str = "text"
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
 
 
 def _as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("must be a string or a list of parts")
     return [{"text": content}] if isinstance(content, str) else content
 
 
@@ -49,10 +56,12 @@ class ToolCall(WireModel):
 
 class Message(Markable):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[Part] | None, BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = None
+    content: Annotated[ShortList[Part] | None, BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = (
+        None
+    )
     name: str | None = None
     reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCall] = []
+    tool_calls: ShortList[ToolCall] = []
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
 
@@ -102,9 +111,9 @@ class ResponseFormat(WireModel):
 
 class ChatBody(Markable):
     model: str = Field(default="", description="Any name is answered by the loaded model.")
-    messages: list[Message] = Field(min_length=1, max_length=16_384)
-    tools: list[dict[str, Any]] = []
-    functions: list[dict[str, Any]] = []
+    messages: list[Message] = Field(min_length=1, max_length=16_384, fail_fast=True)
+    tools: ShortList[dict[str, Any]] = []
+    functions: ShortList[dict[str, Any]] = []
     chat_template_kwargs: dict[str, Any] = {}
 
     max_completion_tokens: int | None = Field(default=None, ge=0)
@@ -112,7 +121,7 @@ class ChatBody(Markable):
     n: int = Field(default=1, ge=1, le=128)
     stop: Annotated[
         list[Annotated[str, Field(max_length=1024)]],
-        Field(max_length=64),
+        Field(max_length=64, fail_fast=True),
         BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
     ] = []
     ignore_eos: bool = False
@@ -128,7 +137,9 @@ class ChatBody(Markable):
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     repetition_penalty: float | None = Field(default=None, gt=0, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(default=None, max_length=4096)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
+        default=None, max_length=4096, fail_fast=True
+    )
     seed: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -137,19 +148,10 @@ class ChatBody(Markable):
     response_format: ResponseFormat = ResponseFormat()
     tool_choice: Any = "auto"
     function_call: Any = "auto"
-    modalities: list[Literal["text"]] = []
+    modalities: ShortList[Literal["text"]] = []
     audio: Any = None
     web_search_options: Any = None
     moderation: Any = None
-
-    @field_validator("tools")
-    @classmethod
-    def _tools_are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        # Left as dicts, because the order of their keys is part of the prompt.
-        for index, tool in enumerate(tools):
-            if not (isinstance(tool.get("function"), dict) and isinstance(tool["function"].get("name"), str)):
-                raise ValueError(f"tool {index} needs a `function` object with a `name`")
-        return tools
 
     @field_validator("response_format")
     @classmethod
@@ -174,8 +176,9 @@ class ChatBody(Markable):
         if self.top_logprobs and not self.logprobs:
             raise invalid(["top_logprobs"], "needs `logprobs` to be true")
         markers = MarkerList(self.prompt_cache_options)
+        field = "tools" if self.tools else "functions"
         tools = self.tools or [{"type": "function", "function": function} for function in self.functions]
-        tools = [_unmarked_tool(tool, index, markers) for index, tool in enumerate(tools)]
+        tools = [_unmarked_tool(tool, (field, index), markers) for index, tool in enumerate(tools)]
         messages = [message.neutral(index, markers) for index, message in enumerate(self.messages)]
         markers.add(self, [], len(messages) - 1)
         sampling = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
@@ -191,11 +194,13 @@ class ChatBody(Markable):
         )
 
 
-def _unmarked_tool(tool: dict[str, Any], index: int, markers: MarkerList) -> dict[str, Any]:
-    """A marker is no part of the prompt. Clients put it on the tool or on its function."""
+def _unmarked_tool(tool: dict[str, Any], location: tuple[str, int], markers: MarkerList) -> dict[str, Any]:
+    """Tools stay dicts, since the order of their keys is part of the prompt. Their markers are not."""
+    if not (isinstance(tool.get("function"), dict) and isinstance(tool["function"].get("name"), str)):
+        raise invalid(location, "must be a function with a `name`")
 
     def unmarked(fields: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in fields.items() if name not in Markable.model_fields}
 
-    markers.add(validated(Markable, tool["function"] | tool, ["tools", index]), ["tools", index], index)
+    markers.add(validated(Markable, tool["function"] | tool, location), location, location[1])
     return unmarked(tool) | {"function": unmarked(tool["function"])}
