@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from preheat.cache.index import PrefixIndex
-from preheat.cache.keys import Scope, Selection
+from preheat.cache.keys import Scope
 from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.stores.disk import DiskStore
@@ -163,8 +163,7 @@ class Simulation:
     def flush(self):
         """Wait until the tiers have dealt with all that they were offered."""
         for tier in self.cache.tiers:
-            for _ in range(2):  # an erasure is done at the start of a round
-                tier.erase(Selection("nobody")).result()
+            tier.flush().result()
         self.loop.take_messages(wait_seconds=0)
 
     def close(self):

@@ -47,6 +47,7 @@ class Tier:
         self._changed = threading.Condition()
         self._pending = OrderedDict[PageNode, None]()
         self._erasures: list[tuple[Selection, Future[None]]] = []
+        self._flushes: list[Future[None]] = []
         self._due_at, self._is_closing = math.inf, False
         self._unposted: set[PageNode] = set()  # saved, but the scheduler's thread has yet to hear of it
         self._loader = ThreadPoolExecutor(1, f"{self.name} loader")
@@ -93,6 +94,14 @@ class Tier:
             self._changed.notify()
         return erased
 
+    def flush(self) -> Future[None]:
+        """Done when all that was offered has been dealt with, as far as the write rate allows."""
+        with self._changed:
+            self._flushes.append(flushed := Future[None]())
+            self._due_at = -math.inf
+            self._changed.notify()
+        return flushed
+
     def close(self, seconds: float) -> None:
         """Write what is pending, at any rate, for at most this long."""
         with self._changed:
@@ -130,7 +139,7 @@ class Tier:
                     and (wait := min(self._due_at, tidy_at) - time.monotonic()) > 0
                 ):
                     self._changed.wait(wait)
-                erasures, self._erasures = self._erasures, []
+                erasures, flushes, self._erasures, self._flushes = self._erasures, self._flushes, [], []
                 nodes, self._pending, self._due_at = list(self._pending), OrderedDict(), math.inf
                 is_last_round = self._is_closing
             for selection, erased in erasures:
@@ -140,11 +149,13 @@ class Tier:
                 except Exception as error:
                     erased.set_exception(error)
             self._attempt(partial(self._update, nodes), None)
-            if is_last_round:
-                return
-            if time.monotonic() >= tidy_at:
+            if not is_last_round and time.monotonic() >= tidy_at:
                 self._attempt(lambda: self._post(partial(self._keep_only, self.store.tidy())), None)
                 tidy_at = time.monotonic() + _TIDY_SECONDS
+            for flushed in flushes:
+                flushed.set_result(None)
+            if is_last_round:
+                return
 
     def _update(self, nodes: list[PageNode]) -> None:
         stored, unstored, dropped = [], [], []

@@ -7,6 +7,7 @@ but no file that the cap does not count. Nothing is synced: after a power cut, t
 import contextlib
 import logging
 import os
+import secrets
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -45,7 +46,7 @@ class CacheFolder:
 
     def write(self, key: bytes, kv: Buffer) -> None:
         file = self._pages / key.hex()
-        draft = file.with_suffix(f".{os.getpid()}")
+        draft = file.with_suffix(f".{secrets.token_hex(8)}")  # servers in two containers may share a process id
         try:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
                 stream.write(_header(key, kv))
