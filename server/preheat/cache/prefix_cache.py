@@ -67,12 +67,8 @@ class PrefixCache:
             parent: Node | None = root if row.parent == root.key else self.index.nodes.get(row.parent)
             if parent and page_key(parent.key, row.tokens) == row.key:
                 node = self.index.insert(root, parent, row.tokens)
-                node.tiers, node.used_at, node.rank, node.pinned_until = (
-                    (tier_name,),
-                    row.used_at,
-                    row.rank,
-                    row.pinned_until,
-                )
+                node.tiers = (tier_name,)
+                node.used_at, node.rank, node.pinned_until = row.used_at, row.rank, row.pinned_until
             self.index.drop_if_unused(root)
 
     def look_up(self, owner: Owner, token_ids: "array[int]", compute_seconds: ComputeSeconds) -> Hit:
@@ -110,12 +106,12 @@ class PrefixCache:
 
     def write_behind(self, compute_seconds: ComputeSeconds) -> None:
         if changed := self.pool.take_changed():
+            # With little free room, a page may not last until a later write.
+            is_urgent = self.pool.num_pages < _ROOMY_PAGES and self.pool.num_free < self.pool.num_pages // 2
+            page_seconds = compute_seconds(_TYPICAL_POSITION, PAGE_SIZE)
             for tier in self.tiers:
-                tier.weigh(compute_seconds(_TYPICAL_POSITION, PAGE_SIZE))
-                # With little free room, a page may not last until a later write.
-                tier.offer(
-                    changed, urgent=self.pool.num_pages < _ROOMY_PAGES and self.pool.num_free < self.pool.num_pages // 2
-                )
+                tier.weigh(page_seconds)
+                tier.offer(changed, urgent=is_urgent)
 
     def pin(self, owner: Owner, token_ids: "array[int]", until: float) -> None:
         stored = self.index.narrow(self.index.match(owner, token_ids), lambda node: not node.is_tombstone)

@@ -9,7 +9,6 @@ import logging
 import math
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -45,7 +44,7 @@ class Tier:
         self._seconds_per_page, self._measured_at, self._complained_at = 0.0, -math.inf, -math.inf
 
         self._changed = threading.Condition()
-        self._pending = OrderedDict[PageNode, None]()
+        self._pending: dict[PageNode, None] = {}
         self._erasures: list[tuple[Selection, Future[None]]] = []
         self._flushes: list[Future[None]] = []
         self._due_at, self._is_closing = math.inf, False
@@ -140,7 +139,7 @@ class Tier:
                 ):
                     self._changed.wait(wait)
                 erasures, flushes, self._erasures, self._flushes = self._erasures, self._flushes, [], []
-                nodes, self._pending, self._due_at = list(self._pending), OrderedDict(), math.inf
+                nodes, self._pending, self._due_at = list(self._pending), {}, math.inf
                 is_last_round = self._is_closing
             for selection, erased in erasures:
                 try:
@@ -162,7 +161,8 @@ class Tier:
         for node in nodes:
             is_stored = self.name in node.tiers or node in self._unposted
             if node not in self._index:
-                dropped += [node.key] * (is_stored and node.key not in self._index.nodes)
+                if is_stored and node.key not in self._index.nodes:
+                    dropped.append(node.key)
             elif is_stored:
                 stored.append(node)
             elif self._should_save(node):
