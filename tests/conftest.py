@@ -9,6 +9,8 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+
 from preheat_model.checkpoint import Checkpoint
 from tests.support import checkpoints
 

@@ -1,6 +1,6 @@
 """What can go wrong with a request. Each dialect puts these into its own error shape."""
 
-from preheat_model.errors import PreheatError
+from preheat_model.errors import PreheatError, PromptTooLongError
 
 
 class SettingsError(PreheatError):
@@ -15,12 +15,27 @@ class RequestError(PreheatError):
         self.param, self.code = param, code
 
 
+class ContextLengthError(RequestError):
+    def __init__(self, cause: PromptTooLongError, max_context: int, param: str) -> None:
+        # Gateways recognise the first words.
+        message = (
+            f"This model's maximum context length is {max_context} tokens. The prompt comes to {cause}, "
+            "and the reply needs at least one more."
+        )
+        super().__init__(message, param=param, code="context_length_exceeded")
+        self.num_tokens, self.max_context = cause.num_tokens, max_context
+
+
 class UnauthorizedError(RequestError):
     status = 401
 
 
 class ForbiddenError(RequestError):
     status = 403
+
+
+class NotFoundError(RequestError):
+    status = 404
 
 
 class TooLargeError(RequestError):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.text.detokenizer import Detokenizer
-from preheat_model.text.prompt import Conversation, PromptBuilder
+from preheat_model.text.prompt import Conversation, PromptBuilder, RawPrompt
 from preheat_model.text.template import CHATML, ChatTemplate, stored_template
 from preheat_model.text.tokenizer import Tokenizer
 from preheat_model.text.traced import TEMPLATE, Source
@@ -201,3 +201,28 @@ def test_refusals(smol_folder):
         ids(smol_folder, chat("a"), source="{{ raise_exception('no way') }}")
     with pytest.raises(TemplateError, match="unsafe"):
         ids(smol_folder, chat("a"), source="{{ messages[0].content.__class__.__mro__[0] }}")
+
+
+@pytest.mark.parametrize("name", TEMPLATES[:4])
+def test_a_continued_message_ends_where_transformers_ends_it(qwen_folder, test_data, name):
+    source, messages = (test_data / "templates" / f"{name}.jinja").read_text(), chat("Hi", "Well, I")
+    prompt = builder(qwen_folder, source).build(Conversation(messages, ending="open_message"))
+    options = {"chat_template": source, "continue_final_message": True, "return_dict": False}
+    assert list(prompt.token_ids) == tokenizers_of(qwen_folder)[1].apply_chat_template(messages, **options)
+
+
+@given(st.lists(texts | st.just("<|im_start|>") | st.just("<think>"), min_size=1).map("".join).filter(bool))
+def test_a_raw_prompt_has_the_tokenizers_own_ids(qwen_folder, text):
+    assert list(builder(qwen_folder).build(RawPrompt(text)).token_ids) == tokenizers_of(qwen_folder)[1].encode(text)
+
+
+def test_a_raw_prompt_begins_with_one_opening_token(smol_folder, tmp_path):
+    official = transformers.AutoTokenizer.from_pretrained(smol_folder)
+    official.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
+    official.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    ours, expected = Tokenizer(Checkpoint(tmp_path)), official.backend_tokenizer.encode("Hi").ids
+    build = PromptBuilder(ours, ChatTemplate(CHATML, {})).build
+    assert list(build(RawPrompt("Hi")).token_ids) == list(build(RawPrompt("<|endoftext|>Hi")).token_ids) == expected
+    assert list(build(RawPrompt("Hi", adds_opening=False)).token_ids) == expected[1:]

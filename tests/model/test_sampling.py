@@ -1,65 +1,153 @@
-"""The sampler against transformers' logits processors, and its draws against their distribution."""
+"""The samplers against their definitions and against transformers, and the draws against their distribution."""
 
+import math
+import random
 from array import array
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preheat_model.sampling.filters import filter_probabilities
-from preheat_model.sampling.params import Draw, SamplingParams
-from preheat_model.sampling.penalties import penalize
-from preheat_model.sampling.sampler import sample
+from preheat_model.sampling.candidates import Candidates, best_of
+from preheat_model.sampling.params import DEFAULT_ORDER, Draw, Dry, SamplingParams
+from preheat_model.sampling.sampler import run_stages, sample
+from tests.support import scalar_samplers
 
 upload = torch.from_numpy
-VOCAB = 5003
+VOCAB = 8192 + 32
 
-params_strategy = st.builds(
-    SamplingParams,
-    temperature=st.sampled_from([0, 0.3, 1, 2]),
-    top_k=st.sampled_from([-1, 0, 2, 40, 300, 10**30]),
-    top_p=st.sampled_from([0, 0.1, 0.9, 0.97, 1]),
-    min_p=st.sampled_from([0, 0.02, 1]),
-    presence_penalty=st.sampled_from([0, 1.5]),
-    repetition_penalty=st.sampled_from([1, 1.3]),
-    seed=st.integers(),
-    top_logprobs=st.sampled_from([None, 0, 3]),
-)
+SETTINGS = {
+    "penalties": [
+        {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.25},
+        {"repetition_penalty": 0.7, "repetition_window": 2},
+    ],
+    "dry": [{"dry": Dry(0.8)}],
+    "temperature": [
+        {"temperature": 0.5},
+        {"temperature": 1.0, "dynatemp_range": 0.6, "dynatemp_exponent": 2.0},
+        {"temperature": 0.7, "dynatemp_range": 1.0, "dynatemp_exponent": 0.5},
+    ],
+    "top_n_sigma": [{"top_n_sigma": 1.0}, {"top_n_sigma": 2.5}],
+    "top_k": [{"top_k": k} for k in (2, 40, 300, 3000, 10**30)],
+    "top_p": [{"top_p": p} for p in (0, 0.5, 0.97)],
+    "top_a": [{"top_a": 0.2}, {"top_a": 100}],
+    "min_p": [{"min_p": 0.02}, {"min_p": 1}],
+    "tfs": [{"tfs": z} for z in (0, 0.6, 0.95)],
+    "eta_cutoff": [{"eta_cutoff": 3e-4}, {"eta_cutoff": 0.5}],
+    "epsilon_cutoff": [{"epsilon_cutoff": 9e-4}, {"epsilon_cutoff": 1}],
+    "typical_p": [{"typical_p": p} for p in (0, 0.3, 0.95)],
+    "quadratic": [{"smoothing_factor": 0.3}, {"smoothing_factor": 0.2, "smoothing_curve": 2.0}],
+    "xtc": [{"xtc_probability": 1, "xtc_threshold": t} for t in (0.01, 0.45)],
+    "mirostat": [{"mirostat_tau": 4.0}, {"mirostat_tau": 0.0}],
+}
+
+
+@st.composite
+def mixtures(choose):
+    """A few samplers, in any order."""
+    order = choose(st.lists(st.sampled_from(DEFAULT_ORDER), max_size=5, unique=True))
+    fields = {name: value for stage in order for name, value in choose(st.sampled_from(SETTINGS[stage])).items()}
+    others = {"seed": choose(st.integers()), "top_logprobs": choose(st.sampled_from([None, 0, 3]))}
+    return SamplingParams(**fields, **others, order=tuple(order))
 
 
 def random_logits(rows, vocab=VOCAB, spread=2.0):
     return torch.randn(rows, vocab, generator=torch.Generator().manual_seed(rows)) * spread
 
 
-def draw(params, position=6, choice=0):
-    return Draw(params, choice, position, array("i", [1, 2, 2, 3, 3, 4]), 3)
+def draw(params, position=9, choice=0, **fields):
+    return Draw(params, choice, position, array("i", [1, 2, 3, 4, 3, 3, 1, 2, 3]), 3, **fields)
 
 
-def tokens(logits, draws):
-    return [result.token_id for result in sample(logits, draws, upload).read()]
+def results(logits, draws, masks={}):  # noqa: B006
+    return sample(logits.clone(), draws, upload, masks).read()
 
 
-@given(st.lists(params_strategy, min_size=1, max_size=5))
-def test_filters_keep_what_transformers_keeps(batch):
-    logits = random_logits(len(batch))
-    kept = filter_probabilities(logits.softmax(1), batch, upload) > 0
-    for row, params in enumerate(batch):
-        warpers = [transformers.TopKLogitsWarper(params.top_k)] if params.top_k > 0 else []
-        warpers += [transformers.TopPLogitsWarper(params.top_p), transformers.MinPLogitsWarper(params.min_p)]
-        expected = transformers.LogitsProcessorList(warpers)(None, logits[row : row + 1].double())
-        assert torch.equal(kept[row], expected[0].isfinite())
+def tokens(logits, draws, masks={}):  # noqa: B006
+    return [result.token_id for result in results(logits, draws, masks)]
 
 
-def test_penalties_and_bias():
-    logits = torch.tensor([[1.0, -1.0, 2.0, 3.0, -4.0, 5.0]] * 2)
-    params = SamplingParams(repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={0: 7, 4: 1})
-    penalized = penalize(logits, [draw(SamplingParams()), draw(params)], upload)
-    expected = transformers.RepetitionPenaltyLogitsProcessor(2.0)(torch.tensor([[1, 2, 3, 4]]), logits[:1])[0]
-    # The output so far is 3, 3, 4.
-    expected += torch.tensor([7, 0, 0, -0.5 - 2 * 0.25, 1 - 0.5 - 0.25, 0])
-    assert torch.equal(penalized, torch.stack([logits[0], expected]))
+def distribution(logits, one_draw):
+    candidates = Candidates(logits[None].clone(), [one_draw], upload)
+    run_stages(candidates, one_draw.params.plan, [None])
+    if candidates.token_ids is None:
+        return candidates.probabilities[0]
+    return torch.zeros_like(logits).scatter(0, candidates.token_ids[0], candidates.probabilities[0])
+
+
+def defined_distribution(logits, one_draw, stages):
+    row = logits.tolist()
+    for stage in stages:
+        row = getattr(scalar_samplers, stage)(row, one_draw)
+    return torch.tensor(scalar_samplers.softmax(row))
+
+
+def mask_of(*token_ids, vocab):
+    return np.packbits(np.isin(np.arange(vocab), token_ids), bitorder="little")
+
+
+@pytest.mark.parametrize(("stage", "fields"), [(stage, case) for stage in DEFAULT_ORDER for case in SETTINGS[stage]])
+def test_each_sampler_follows_its_definition(stage, fields):
+    one_draw = draw(SamplingParams(**fields), excess_surprise=-7.0)
+    for logits in (random_logits(1)[0], random_logits(2, 50, 1.0)[0]):
+        expected = defined_distribution(logits, one_draw, [stage])
+        torch.testing.assert_close(distribution(logits, one_draw), expected, rtol=2e-3, atol=1e-12)
+
+
+@given(mixtures())
+def test_samplers_apply_in_the_chosen_order(params):
+    logits, one_draw = random_logits(1, 400)[0], draw(params)
+    expected = defined_distribution(logits, one_draw, params.order)
+    torch.testing.assert_close(distribution(logits, one_draw), expected, rtol=5e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("fields", "warper"),
+    [
+        ({"top_k": 40}, transformers.TopKLogitsWarper(40)),
+        ({"top_p": 0.97}, transformers.TopPLogitsWarper(0.97)),
+        ({"min_p": 0.02}, transformers.MinPLogitsWarper(0.02)),
+        ({"typical_p": 0.6}, transformers.TypicalLogitsWarper(0.6)),
+        ({"eta_cutoff": 2e-3}, transformers.EtaLogitsWarper(2e-3)),
+        ({"epsilon_cutoff": 2e-3}, transformers.EpsilonLogitsWarper(2e-3)),
+        ({"repetition_penalty": 2.0}, transformers.RepetitionPenaltyLogitsProcessor(2.0)),
+    ],
+)
+def test_samplers_agree_with_transformers(fields, warper):
+    logits, one_draw = random_logits(1), draw(SamplingParams(**fields))
+    expected = warper(torch.tensor([one_draw.history]), logits.double()).softmax(1)[0].float()
+    torch.testing.assert_close(distribution(logits[0], one_draw), expected, rtol=1e-3, atol=1e-12)
+
+
+@given(
+    st.integers(0, 10**6),
+    st.builds(
+        Dry,
+        multiplier=st.just(0.8),
+        base=st.sampled_from([1.0, 1.2]),
+        allowed_length=st.integers(0, 4),
+        breaker_ids=st.sampled_from([frozenset(), frozenset({3})]),
+        window=st.sampled_from([0, 1, 9, 30]),
+        max_length=st.integers(1, 14),
+        max_occurrences=st.integers(1, 9),
+        early_exit_length=st.integers(1, 12),
+    ),
+)
+def test_dry_follows_its_definition_on_repetitive_text(seed, settings):
+    history = array("i", random.Random(seed).choices(range(4), [8, 4, 1, 1], k=70))
+    for position in range(1, len(history), 4):
+        one_draw = Draw(SamplingParams(dry=settings), 0, position, history, 1)
+        expected = defined_distribution(torch.zeros(4), one_draw, ["dry"])
+        torch.testing.assert_close(distribution(torch.zeros(4), one_draw), expected)
+
+
+def test_the_bias_follows_the_penalties_and_precedes_the_filters():
+    params = SamplingParams(repetition_penalty=2, logit_bias={1: 3}, top_k=2)
+    expected = torch.tensor([5, 4 / 2 + 3, -math.inf, -math.inf, -math.inf]).softmax(0)
+    assert torch.equal(distribution(torch.tensor([5.0, 4, 8, 8, 8]), draw(params)), expected)
 
 
 def test_penalties_before_any_output():
@@ -67,26 +155,91 @@ def test_penalties_before_any_output():
     assert tokens(torch.tensor([[0.0, 1.0, 0.5]]), [draw(params, position=3)]) == [1]
 
 
+def assert_drawn_as(token_ids, probabilities):
+    counts, expected = torch.tensor(token_ids).bincount(minlength=len(probabilities)), probabilities * len(token_ids)
+    assert counts[expected == 0].sum() == 0
+    common = expected >= 5
+    counts, expected = (torch.cat([values[common], values[~common].sum()[None]]) for values in (counts, expected))
+    freedom = common.sum().item()
+    assert ((counts - expected) ** 2 / expected.clamp(min=1)).sum() < freedom + 5 * math.sqrt(
+        2 * freedom
+    )  # chi-squared
+
+
 @pytest.mark.parametrize("varied", ["seed", "position", "choice"])
-def test_draws_follow_the_distribution(varied):
-    logits, count, kept = torch.full([300], -9.0), 6000, [0, 1, 127, 128, 299]
-    logits[kept] = torch.tensor([0.0, 2.0, -1.0, 1.0, 0.5])
+@pytest.mark.parametrize("cut", [{"top_k": 5}, {"min_p": 0.01}])
+def test_draws_follow_the_distribution(varied, cut):
+    logits, count = torch.full([300], -20.0), 4000
+    logits[[0, 1, 127, 128, 299]] = torch.tensor([0.0, 2.0, -1.0, 1.0, 0.5])
 
     def nth(index):
         place = {} if varied == "seed" else {varied: index}
-        return draw(SamplingParams(temperature=1.5, top_k=5, seed=index * (varied == "seed")), **place)
+        return draw(SamplingParams(temperature=1.5, seed=index * (varied == "seed"), **cut), **place)
 
-    counts = torch.tensor(tokens(logits.repeat(count, 1), list(map(nth, range(count))))).bincount(minlength=300)
-    assert counts[kept].sum() == count
-    expected = (logits[kept] / 1.5).softmax(0) * count
-    assert ((counts[kept] - expected) ** 2 / expected).sum() < 18.5  # chi-squared, 4 degrees of freedom, p = 0.001
+    expected = (logits / 1.5).where(logits > -20, -math.inf).softmax(0)
+    assert_drawn_as(tokens(logits.repeat(count, 1), list(map(nth, range(count)))), expected)
 
 
-@given(st.lists(params_strategy, min_size=2, max_size=6))
-def test_a_row_gets_the_same_result_alone_and_in_company(batch):
-    logits, draws = random_logits(len(batch)), [draw(params) for params in batch]
-    alone = [sample(logits[row : row + 1], draws[row : row + 1], upload).read()[0] for row in range(len(batch))]
-    assert sample(logits, draws, upload).read() == alone
+@pytest.mark.parametrize("stage", DEFAULT_ORDER)
+def test_draws_follow_each_samplers_definition(stage):
+    fields = SETTINGS[stage][-1 if stage in ("top_p", "tfs", "typical_p") else 0]
+    logits, params = random_logits(1, 24, 1.0)[0], SamplingParams(**fields)
+    drawn = tokens(logits.repeat(3000, 1), [draw(params, choice=index) for index in range(3000)])
+    assert_drawn_as(drawn, defined_distribution(logits, draw(params), [stage]))
+
+
+def test_xtc_strikes_as_often_as_stated():
+    logits, params = torch.tensor([0.5, 0.3, 0.15, 0.05]).log(), SamplingParams(xtc_probability=0.4)
+    drawn = tokens(logits.repeat(3000, 1), [draw(params, choice=index) for index in range(3000)])
+    assert_drawn_as(drawn, 0.6 * logits.exp() + 0.4 * torch.tensor([0, 0, 0.75, 0.25]))
+
+
+def test_mirostat_steers_the_surprise_to_its_target():
+    params, excess, surprises = SamplingParams(mirostat_tau=3.0, mirostat_eta=0.2), 0.0, []
+    for position, logits in enumerate(random_logits(300, 500)):
+        one_draw = draw(params, position, excess_surprise=excess)
+        (result,) = results(logits[None], [one_draw])
+        surprises.append(-math.log2(defined_distribution(logits, one_draw, ["mirostat"])[result.token_id]))
+        excess = result.excess_surprise
+    assert excess == pytest.approx(sum(surprises) - 3.0 * 300, abs=1e-2)
+    assert sum(surprises) / 300 == pytest.approx(3.0, abs=0.1)
+
+
+@given(st.lists(mixtures() | st.just(SamplingParams(temperature=0)), min_size=1, max_size=3), st.integers(2, 9))
+def test_a_row_gets_the_same_result_alone_and_in_company(batch, copies):
+    draws = [draw(params, choice=index) for index, params in enumerate(batch * copies)]
+    logits = random_logits(len(draws))
+    assert results(logits, draws) == [results(row[None], [one])[0] for row, one in zip(logits, draws, strict=True)]
+
+
+@given(mixtures(), st.sets(st.integers(0, 202), min_size=1, max_size=4), st.sampled_from([1.0, 1e3]))
+def test_no_sampler_escapes_a_grammar(params, allowed, spread):
+    logits = random_logits(2, 203, spread)
+    drawn = tokens(logits, [draw(params)] * 2, {1: mask_of(*allowed, vocab=203)})
+    assert drawn[1] in allowed
+    assert drawn[0] == tokens(logits[:1], [draw(params)])[0]
+
+
+def test_bans_give_way_to_a_grammar_and_a_forced_token_beats_both():
+    logits, greedy = torch.arange(8.0).repeat(4, 1), SamplingParams(temperature=0)
+    draws = [*[draw(greedy, banned={7, 5})] * 3, draw(greedy, banned={0}, forced=0)]
+    assert tokens(logits, draws, {1: mask_of(2, 5, vocab=8), 2: mask_of(5, vocab=8)}) == [6, 2, 5, 0]
+
+
+def test_unused_samplers_are_not_run():
+    assert SamplingParams().plan.stages == ()
+    greedy = SamplingParams(temperature=0, top_p=0.5, presence_penalty=1, xtc_probability=1)
+    assert greedy.plan[:2] == (("penalties",), True)
+
+
+def test_a_greedy_draw_after_xtc_takes_the_best_of_what_is_left():
+    params = SamplingParams(temperature=0, xtc_probability=1, order=("xtc", "temperature"))
+    assert tokens(torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log(), [draw(params)]) == [2]
+
+
+def test_the_quick_top_k_is_torchs():
+    logits = random_logits(3, 49_152)
+    assert all(map(torch.equal, best_of(logits, 64), logits.topk(64)))
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-40, 1e-5, 1e-4])
@@ -96,8 +249,9 @@ def test_tiny_temperatures_are_greedy(temperature):
 
 
 @pytest.mark.parametrize("penalty", [1e-40, 1e-300])
-def test_an_extreme_penalty_still_draws_a_favoured_token(penalty):
-    (result,) = sample(torch.ones(1, 9), [draw(SamplingParams(repetition_penalty=penalty))], upload).read()
+@pytest.mark.parametrize("others", [{}, {"temperature": 1e-5, "top_n_sigma": 1, "smoothing_factor": 1}])
+def test_an_extreme_penalty_still_draws_a_favoured_token(penalty, others):
+    (result,) = results(torch.ones(1, 9), [draw(SamplingParams(repetition_penalty=penalty, **others))])
     assert result.is_finite
     assert result.token_id in (1, 2, 3, 4)
 
@@ -105,23 +259,22 @@ def test_an_extreme_penalty_still_draws_a_favoured_token(penalty):
 def test_logprobs_are_the_models_own():
     logits = random_logits(1)
     params = SamplingParams(temperature=0.5, logit_bias={7: 100}, top_logprobs=2)
-    (result,) = sample(logits, [draw(params)], upload).read()
+    (result,) = results(logits, [draw(params)])
     expected = logits[0].log_softmax(0)
     assert (result.token_id, result.logprobs.drawn) == (7, expected[7].item())
     assert result.logprobs.top == [(index, expected[index].item()) for index in expected.topk(2).indices.tolist()]
 
 
-@pytest.mark.parametrize("flaw", [float("nan"), float("inf")])
-@pytest.mark.parametrize("params", [SamplingParams(temperature=0), SamplingParams(top_p=0.9, logit_bias={5: 1})])
+@given(st.sampled_from([math.nan, math.inf]), mixtures() | st.just(SamplingParams(temperature=0, logit_bias={5: 1})))
 def test_logits_that_are_not_finite_are_flagged(flaw, params):
     logits = random_logits(2)
     logits[0, 5] = flaw
-    results = sample(logits, [draw(params)] * 2, upload).read()
-    assert [result.is_finite for result in results] == [False, True]
-    assert 0 <= results[0].token_id < VOCAB  # it may already be on its way into the next step
+    flawed, sound = results(logits, [draw(params)] * 2)
+    assert (flawed.is_finite, sound.is_finite) == (False, True)
+    assert 0 <= flawed.token_id < VOCAB  # it may already be on its way into the next step
 
 
 def test_checkpoint_defaults():
     stated = {"temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": 2}
     assert SamplingParams.of_checkpoint(stated) == SamplingParams(temperature=0.6, top_k=20)
-    assert SamplingParams.of_checkpoint(stated | {"do_sample": False}).is_greedy
+    assert SamplingParams.of_checkpoint(stated | {"do_sample": False}).plan.is_greedy

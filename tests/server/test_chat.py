@@ -3,7 +3,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import jsonschema
 import openai
 import pytest
 import torch
@@ -38,20 +37,7 @@ def test_the_answer_is_that_of_transformers(server, smol_folder):
         assert [rival.logprob for rival in entry.top_logprobs] == pytest.approx(top, abs=0.02)
 
 
-def test_replies_follow_openais_schema(server, test_data):
-    def allow_null(node):
-        if isinstance(node, dict):
-            node = {key: allow_null(value) for key, value in node.items()}
-            return {"anyOf": [node, {"type": "null"}]} if node.get("nullable") is True else node
-        return list(map(allow_null, node)) if isinstance(node, list) else node
-
-    components = allow_null(json.loads((test_data / "openai-openapi.json").read_text())["components"])
-
-    def check(name, document):
-        jsonschema.Draft202012Validator({"$ref": f"#/components/schemas/{name}", "components": components}).validate(
-            document
-        )
-
+def test_replies_follow_openais_schema(server, check):
     body = {"messages": user("Hi"), "max_tokens": 3, "n": 2, "logprobs": True, "top_logprobs": 1}
     check("CreateChatCompletionResponse", post(server, body).json())
     *events, done, _ = post(server, body | {"stream": True, "stream_options": {"include_usage": True}}).text.split(
@@ -194,7 +180,16 @@ def test_an_image_in_a_tool_result_is_left_out(server, salt):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"-1": 1}}, "logit_bias"),
         ({"logit_bias": {"one": 1}}, "logit_bias.one"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+        ({"grammar": 'root ::= "a"'}, "grammar"),
+        ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"reasoning_effort": "heroic"}, "reasoning_effort"),
+        ({"samplers": ["top_q"]}, "samplers"),
+        ({"mirostat_mode": 1}, "mirostat_mode"),
+        ({"stop_token_ids": [10**6]}, "stop_token_ids"),
+        ({"logit_bias": [[10**6, False]]}, "logit_bias"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"modalities": ["audio"]}, "modalities[0]"),
     ],
@@ -228,7 +223,7 @@ def test_past_the_context(server):
         server.ask("word " * 5000)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
     message = caught.value.body["message"]
-    assert message.startswith("This model's maximum context length is 4096 tokens. The messages come to 5031 tokens")
+    assert message.startswith("This model's maximum context length is 4096 tokens. The prompt comes to 5031 tokens")
     assert post(server, b" " * (33 << 20)).status_code == 413
 
 

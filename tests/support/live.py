@@ -1,5 +1,7 @@
 """A real `preheat serve` process."""
 
+import inspect
+import json
 import os
 import re
 import subprocess
@@ -8,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -54,6 +57,7 @@ class LiveServer:
         assert self.process.poll() is None, self.log
         self.url = re.search(r"at (http://\S+)/v1", self.log)[1]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=120)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=api_key, max_retries=0, timeout=120)
         self.http = httpx.Client(base_url=self.url, timeout=120)
 
     def __enter__(self):
@@ -63,6 +67,7 @@ class LiveServer:
         self.kill()
         self.http.close()
         self.client.close()
+        self.anthropic.close()
         self._folder.cleanup()
 
     def kill(self):
@@ -88,7 +93,7 @@ class LiveServer:
     def ask(self, messages, **options):
         """Greedy and short unless told otherwise. Options that the SDK does not know go into the body."""
         options = {"temperature": 0, "max_tokens": 12} | options
-        extra = {name: options.pop(name) for name in _NOT_IN_THE_SDK if name in options}
+        extra = {name: options.pop(name) for name in options.keys() - _IN_THE_SDK}
         messages = user(messages) if isinstance(messages, str) else messages
         return self.client.chat.completions.create(model="any", messages=messages, extra_body=extra, **options)
 
@@ -98,15 +103,13 @@ class LiveServer:
         return next(sample.value for sample in samples if sample.name == f"preheat_{name}" and sample.labels == labels)
 
 
-_NOT_IN_THE_SDK = (
-    "cache_salt",
-    "ignore_eos",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "chat_template_kwargs",
-    "cache_control",
-)
+_IN_THE_SDK = inspect.signature(openai.resources.chat.Completions.create).parameters.keys()
+
+
+def events_of(response):
+    return [
+        json.loads(line[5:]) for line in response.raise_for_status().text.splitlines() if line.startswith("data: {")
+    ]
 
 
 def cached(reply):

@@ -25,10 +25,10 @@ from preheat.cache.stores.ram import RamStore
 from preheat.cache.tier import Tier
 from preheat.engine.budget import PrefillBudget
 from preheat.engine.loop import StepLoop
-from preheat.engine.messages import Admitted, Answer, Ask, Cancel, Failed, Job, Submit, Token
+from preheat.engine.messages import Admitted, Answer, Ask, Cancel, Failed, Job, Scored, Submit, Token
 from preheat.engine.scheduler import Limits, Scheduler
 from preheat_model.batch import PAGE_SIZE
-from preheat_model.sampling.params import Sample, SamplingParams
+from preheat_model.sampling.params import Logprobs, Sample, SamplingParams
 
 VOCAB, STOP, POISON = 4, 3, 99
 
@@ -59,8 +59,8 @@ def expected_output(job, choice):
 
 
 class CheckingRunner:
-    def __init__(self, is_asynchronous):
-        self.is_asynchronous = is_asynchronous
+    def __init__(self, is_asynchronous, max_logit_rows):
+        self.is_asynchronous, self.max_logit_rows = is_asynchronous, max_logit_rows
         self.kv = defaultdict(lambda: [0] * PAGE_SIZE)
         self.steps, self._last = [], []
         self.may_load = threading.Event()
@@ -78,8 +78,8 @@ class CheckingRunner:
         for place, row in step.carried:
             inputs[place] = self._last[row].token_id
         written = set()
-        for sequence, chunk, draw in zip(step.sequences, step.chunks, step.draws, strict=True):
-            assert not draw.params.needs_history or len(draw.history) == draw.position
+        draws = iter(step.draws)
+        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             token_ids = [*sequence.token_ids[: chunk.start], *inputs[: chunk.stop - chunk.start]]
             del inputs[: chunk.stop - chunk.start]
             wanted = digests(sequence.job.scope, token_ids)
@@ -91,7 +91,12 @@ class CheckingRunner:
                     assert (page, offset) not in written
                     written.add((page, offset))
                     self.kv[page][offset] = digest
-            samples.append(Sample(next_token(wanted[-1], draw.choice), is_finite=POISON not in token_ids))
+            for digest in wanted[-chunk.num_logits :]:
+                draw = next(draws)
+                assert not draw.params.needs_history or len(draw.history) >= draw.position
+                scores = None if draw.forced is None else Logprobs(digest, [(draw.forced, 0)])
+                samples.append(Sample(next_token(digest, draw.choice), POISON not in token_ids, scores))
+        assert len(samples) == len(step.draws) <= self.max_logit_rows
         self._last = samples
         return SimpleNamespace(read=lambda: samples)
 
@@ -121,7 +126,7 @@ class FixedRate(PrefillBudget):
 class Simulation:
     def __init__(self, num_pages=64, *, overlap=False, max_sequences=8, ram_pages=0, disk=None, **options):
         """`disk` is the `DiskSettings`, if there is to be a disk tier."""
-        self.now, self.inbox, self.runner = time.time(), SimpleQueue(), CheckingRunner(overlap)
+        self.now, self.inbox, self.runner = time.time(), SimpleQueue(), CheckingRunner(overlap, max_sequences)
         index = PrefixIndex(options.get("model_key", b"model"), max_tombstones=options.get("max_tombstones", 1000))
         self.pool = PagePool(num_pages, index, self._tick)
         stores = [RamStore(ram_pages * self.runner.page_bytes, self.runner)] if ram_pages else []
@@ -137,12 +142,13 @@ class Simulation:
         self.loop = StepLoop(self.scheduler, self.runner, self.inbox, self._receive)
         self.reuses, self.answers = {}, {}
         self.jobs, self.cached, self.outputs = [], {}, defaultdict(list)
+        self.scores = defaultdict(list)
         self.finished, self.failed = set(), set()
         self.num_computed_tokens = self.num_preemptions = 0
 
-    def submit(self, prompt, max_tokens=4, *, n=1, scope=Scope(), stops=(), penalty=0):
+    def submit(self, prompt, max_tokens=4, *, n=1, scope=Scope(), stops=(), penalty=0, **fields):
         sampling = SamplingParams(presence_penalty=penalty)
-        fields = {"num_choices": n, "scope": scope, "stop_token_ids": frozenset(stops)}
+        fields |= {"num_choices": n, "scope": scope, "stop_token_ids": frozenset(stops)}
         self.jobs.append(Job(prompt=array("i", prompt), max_tokens=max_tokens, sampling=sampling, **fields))
         self.tell(Submit(len(self.jobs) - 1, self.jobs[-1]))
         return len(self.jobs) - 1
@@ -197,6 +203,9 @@ class Simulation:
                     self.outputs[job_id, choice].append(token_id)
                     if finish_reason:
                         self.finished.add((job_id, choice))
+                case Scored(job_id, logprobs):
+                    assert not any(key[0] == job_id for key in self.outputs)
+                    self.scores[job_id] += logprobs
                 case Failed(job_id):
                     self.failed.add(job_id)
 

@@ -1,7 +1,8 @@
 """Draws one token for each row of logits. A row's result does not depend on the other rows."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,19 +10,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from preheat_model.backends.base import Upload
-from preheat_model.sampling.filters import filter_probabilities
-from preheat_model.sampling.params import DRAW_BITS, MAX_TOP_LOGPROBS, Draw, Logprobs, Sample
-from preheat_model.sampling.penalties import penalize
+from preheat_model.sampling import filters, penalties
+from preheat_model.sampling.candidates import Candidates, best_column, best_of
+from preheat_model.sampling.grammar import Mask
+from preheat_model.sampling.params import (
+    DEFAULT_ORDER,
+    DRAW_BITS,
+    MAX_TOP_LOGPROBS,
+    PENALTY_STAGES,
+    Draw,
+    Logprobs,
+    Plan,
+    Sample,
+)
 
 _BLOCK = 128
+_STAGES: dict[str, Callable[[Candidates], None]] = {
+    stage: getattr(penalties if stage in PENALTY_STAGES else filters, stage) for stage in DEFAULT_ORDER
+}
 
 
 class Samples:
     """Results that may still be on their way from the device. `token_ids` can feed the next step meanwhile."""
 
-    def __init__(self, draws: Sequence[Draw], token_ids: Tensor, peaks: Tensor, scores: Sequence[Tensor]) -> None:
+    def __init__(self, draws: Sequence[Draw], token_ids: Tensor, figures: Sequence[Tensor]) -> None:
         self.token_ids, self._draws = token_ids, draws
-        self._results, self._arrived = [token_ids, peaks, *scores], None
+        self._results, self._arrived = [token_ids, *figures], None
         if token_ids.is_cuda:
             self._results = [tensor.to("cpu", non_blocking=True) for tensor in self._results]
             self._arrived = torch.cuda.current_stream().record_event()
@@ -29,54 +43,73 @@ class Samples:
     def read(self) -> list[Sample]:
         if self._arrived:
             self._arrived.synchronize()
-        token_ids, peaks, *scores = (tensor.tolist() for tensor in self._results)
+        token_ids, peaks, chances, *scores = (tensor.tolist() for tensor in self._results)
         scored = zip(*scores, strict=True)
         samples = []
-        for draw, token_id, peak in zip(self._draws, token_ids, peaks, strict=True):
+        for draw, token_id, peak, chance in zip(self._draws, token_ids, peaks, chances, strict=True):
             logprobs = None
             if (count := draw.params.top_logprobs) is not None:
-                drawn, top_ids, top = next(scored)
+                drawn, top, top_ids = next(scored)
                 logprobs = Logprobs(drawn, list(zip(top_ids, top, strict=True))[:count])
-            samples.append(Sample(token_id, math.isfinite(peak), logprobs))
+            excess = -math.log2(chance) - (draw.params.mirostat_tau or 0) if chance > 0 else 0
+            samples.append(Sample(token_id, math.isfinite(peak), logprobs, draw.excess_surprise + excess))
         return samples
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Samples:
-    """`logits` is [draws, vocabulary] in float32."""
-    penalized = penalize(logits, draws, upload)
-    peaks, token_ids = _best(penalized)  # a NaN wins, so the peak shows it
-    if random_rows := [row for row, draw in enumerate(draws) if not draw.params.is_greedy]:
-        rows, chosen = upload(np.array(random_rows)), [draws[row] for row in random_rows]
-        temperatures = upload(np.array([[draw.params.temperature] for draw in chosen], np.float32))
-        probabilities = penalized.index_select(0, rows).sub_(peaks[rows, None]).div_(temperatures).softmax(1)
-        kept = filter_probabilities(probabilities, [draw.params for draw in chosen], upload)
-        token_ids[rows] = _draw(kept, upload(np.array([draw.random_bits() for draw in chosen])))
-    scores: Sequence[Tensor] = ()
-    if scored_rows := [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None]:
-        rows = upload(np.array(scored_rows))
-        logprobs = logits.index_select(0, rows).log_softmax(1)
-        top = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))  # always as many, so that ties fall alike
-        scores = (logprobs.gather(1, token_ids[rows, None])[:, 0], top.indices, top.values)
-    return Samples(draws, token_ids, peaks if penalized is logits else logits.amax(1), scores)
+def sample(logits: Tensor, draws: Sequence[Draw], upload: Upload, masks: Mapping[int, Mask] = {}) -> Samples:
+    """`logits` is [draws, vocabulary] in float32, and is overwritten. `masks` has the rows under a grammar."""
+    peaks = logits.amax(1)  # a NaN wins, so the peak shows it
+    scored_rows = [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None]
+    logprobs = _rows_of(logits, scored_rows, upload).log_softmax(1) if scored_rows else None
+
+    groups = defaultdict[Plan, list[int]](list)
+    for row, draw in enumerate(draws):
+        if draw.forced is None:
+            groups[draw.params.plan].append(row)
+    token_ids = upload(np.array([draw.forced or 0 for draw in draws]))
+    chances = torch.zeros_like(peaks)  # of the drawn tokens, where Mirostat needs them
+    for plan, rows in groups.items():
+        tokens = Candidates(_rows_of(logits, rows, upload), [draws[row] for row in rows], upload)
+        run_stages(tokens, plan, [masks.get(row) for row in rows])
+        columns = (best_column(tokens.logits) if plan.is_greedy else _draw(tokens))[:, None]
+        places = slice(None) if len(rows) == len(draws) else upload(np.array(rows))
+        token_ids[places] = (columns if tokens.token_ids is None else tokens.token_ids.gather(1, columns))[:, 0]
+        if "mirostat" in plan.stages:
+            chances[places] = tokens.probabilities.gather(1, columns)[:, 0]
+
+    if logprobs is None:
+        return Samples(draws, token_ids, [peaks, chances])
+    drawn = logprobs.gather(1, _rows_of(token_ids, scored_rows, upload)[:, None])[:, 0]
+    top = best_of(logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
+    return Samples(draws, token_ids, [peaks, chances, drawn, *top])
 
 
-def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
-    if logits.is_cpu:  # NumPy's argmax is vectorised, and ten times as fast as torch's
-        token_ids = torch.from_numpy(logits.numpy().argmax(1))
-        return logits.gather(1, token_ids[:, None])[:, 0], token_ids
-    peaks, token_ids = logits.max(1)
-    return peaks, token_ids
+def run_stages(tokens: Candidates, plan: Plan, masks: Sequence[Mask | None]) -> None:
+    """Restrictions follow the leading penalties, and precede every filter."""
+    split = next((index for index, stage in enumerate(plan.stages) if stage not in PENALTY_STAGES), len(plan.stages))
+    for stage in plan.stages[:split]:
+        _STAGES[stage](tokens)
+    penalties.restrict(tokens, masks)
+    for stage in plan.stages[split:]:
+        _STAGES[stage](tokens)
 
 
-def _draw(weights: Tensor, random_bits: Tensor) -> Tensor:
+def _rows_of(tensor: Tensor, rows: list[int], upload: Upload) -> Tensor:
+    return tensor if len(rows) == len(tensor) else tensor.index_select(0, upload(np.array(rows)))
+
+
+def _draw(tokens: Candidates) -> Tensor:
     """A block of tokens first, then a token in it, which spares a running sum over the whole vocabulary."""
-    num_rows, vocab_size = weights.shape
-    if excess := -vocab_size % _BLOCK:
+    weights, random_bits = tokens.weights, tokens.upload(np.array([draw.random_bits() for draw in tokens.draws]))
+    num_rows, width = weights.shape
+    if width <= 2 * _BLOCK:
+        return _pick(weights, random_bits[:, :1])[:, 0]
+    if excess := -width % _BLOCK:
         weights = functional.pad(weights, (0, excess))
     blocks = weights.view(num_rows, -1, _BLOCK)
     block = _pick(blocks.sum(2), random_bits[:, :1])
     inside = _pick(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], random_bits[:, 1:])
-    return (block * _BLOCK + inside)[:, 0].clamp_(max=vocab_size - 1)
+    return (block * _BLOCK + inside)[:, 0].clamp_(max=width - 1)
 
 
 def _pick(weights: Tensor, random_bits: Tensor) -> Tensor:

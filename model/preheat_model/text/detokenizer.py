@@ -6,10 +6,10 @@ from preheat_model.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, continues_text: bool = False) -> None:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._strip_space = tokenizer.strips_first_space
+        self._strip_space = tokenizer.strips_first_space and not continues_text
 
     def push(self, token_id: int) -> str:
         """Special tokens leave no text."""

@@ -5,9 +5,9 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -18,10 +18,13 @@ from preheat_model.text.controls import ControlGuard
 from preheat_model.text.template import ChatTemplate, Message, Tool
 from preheat_model.text.tokenizer import Encoded, Tokenizer
 from preheat_model.text.tools import ToolSupport
-from preheat_model.text.traced import TEMPLATE, Source, Span, Traced
+from preheat_model.text.traced import TEMPLATE, Source, Span, Traced, concat
 
 _MEMO_BYTES, _ENTRY_OVERHEAD = 64 << 20, 1024
 _LONG_CHARACTERS_PER_TOKEN, _SLICE, _TOKENS_PER_CUT = 8, 1 << 16, 16
+_CONTINUED_FIELDS = ("content", "reasoning_content")
+
+Ending = Literal["new_reply", "open_message", "closed_message"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,17 @@ class Conversation:
     tools: Sequence[Tool] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the template, such as `enable_thinking`."""
+    ending: Ending = "new_reply"
+    """With `open_message`, the model goes on from where the last message's text ends."""
+
+
+class RawPrompt(NamedTuple):
+    """Text in which control strings are control tokens, or token ids. No template is applied."""
+
+    content: str | Sequence[int]
+    path: str = "prompt"
+    adds_opening: bool = True
+    """Whether text gets the tokenizer's beginning-of-text token, unless it has it."""
 
 
 @dataclass(frozen=True)
@@ -72,13 +86,36 @@ class PromptBuilder:
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer, self._template = tokenizer, template
-        self._guard, self._tool_support = ControlGuard(tokenizer.controls), ToolSupport(template)
+        self._guard, self.tool_support = ControlGuard(tokenizer.controls), ToolSupport(template)
         self._memo = LRUCache[Hashable, tuple[Encoded, int]](_MEMO_BYTES, getsizeof=lambda entry: entry[1])
         self._memo_lock = threading.Lock()
 
-    def build(self, conversation: Conversation, *, owner: Hashable = None, max_tokens: int = 2**31) -> Prompt:
+    def build(self, source: Conversation | RawPrompt, *, owner: Hashable = None, max_tokens: int = 2**31) -> Prompt:
         """Runs of text are remembered for each `owner` apart, so that timing tells nothing of others' prompts."""
-        rendered = self._render(conversation)
+        if isinstance(source, Conversation):
+            return self._tokenize(self._render(source), owner, max_tokens)
+        if isinstance(source.content, str):
+            opening = self._tokenizer.spell(self._tokenizer.opening_ids).decode() * source.adds_opening
+            text = source.content if source.content.startswith(opening) else opening + source.content
+            prompt, start = (
+                self._tokenize(Traced.with_spans(text, []), owner, max_tokens),
+                len(text) - len(source.content),
+            )
+        else:
+            prompt, start = self._spell(source.content, max_tokens), 0
+        return replace(prompt, spans=[Span(start, len(prompt.text), Source("user", source.path))])
+
+    def _spell(self, token_ids: Sequence[int], max_tokens: int) -> Prompt:
+        if len(token_ids) > max_tokens:
+            raise PromptTooLongError(len(token_ids))
+        pieces = list(map(self._tokenizer.token_bytes, token_ids))
+        data, stops = b"".join(pieces), np.cumsum([0, *map(len, pieces)])
+        # Bytes that continue a UTF-8 character are 10xxxxxx.
+        characters = np.append(0, np.cumsum(np.frombuffer(data, np.uint8) >> 6 != 2))[stops].astype(np.int32)
+        starts = np.minimum(characters[:-1], characters[1:] - 1).clip(0)
+        return Prompt(data.decode(errors="replace"), array("i", token_ids), np.stack([starts, characters[1:]], 1), [])
+
+    def _tokenize(self, rendered: Traced, owner: Hashable, max_tokens: int) -> Prompt:
         text, controls = self._guard.restore(rendered), list(self._guard.find(rendered))
         if len(controls) > max_tokens:
             raise PromptTooLongError(len(controls), exact=False)
@@ -118,14 +155,19 @@ class PromptBuilder:
                     key: value
                     if key == "role"
                     else trace(value, Source(message["role"], f"messages[{index}].{key}", index))
-                    for key, value in self._tool_support.parse_arguments(message).items()
+                    for key, value in self.tool_support.parse_arguments(message).items()
                 }
                 for index, message in enumerate(conversation.messages)
             ]
             variables = {name: trace(value, TEMPLATE) for name, value in conversation.variables.items()}
         except RecursionError:
             raise TemplateError("The messages or tools are nested too deeply.") from None
-        return self._template.render(self._tool_support.fold(messages, tools), tools, variables)
+        ending = conversation.ending
+        if ending == "open_message" and not any(messages[-1].get(key, "").strip() for key in _CONTINUED_FIELDS):
+            messages, ending = messages[:-1], "new_reply"
+        folded = self.tool_support.fold(messages, tools)
+        rendered = self._template.render(folded, tools, variables, opens_reply=ending == "new_reply")
+        return _cut_after_message(rendered, len(messages) - 1) if ending == "open_message" else rendered
 
     def _refuse_early(self, runs: list[tuple[str, bool]], max_tokens: int) -> None:
         """Count slice by slice, so that a huge text costs no more than a full context does."""
@@ -148,3 +190,13 @@ class PromptBuilder:
                     if size <= _MEMO_BYTES:
                         self._memo[owner, run] = known[run], size
         return [known[run] for run in runs]
+
+
+def _cut_after_message(rendered: Traced, index: int) -> Traced:
+    paths = [f"messages[{index}].{key}" for key in _CONTINUED_FIELDS]
+    stops = [span.stop for span in rendered.spans if span.source.path in paths]
+    if not stops:
+        raise TemplateError(
+            "The last message cannot be continued: the model's chat template does not show it as it is."
+        )
+    return concat([rendered[: max(stops)]])

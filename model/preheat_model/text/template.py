@@ -46,8 +46,20 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"The chat template is not valid Jinja (line {error.lineno}: {error.message}).") from None
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> traced.Traced:
-        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": True, **self._named_tokens}
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        *,
+        opens_reply: bool = True,
+    ) -> traced.Traced:
+        fixed = {
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": opens_reply,
+            **self._named_tokens,
+        }
         try:
             text = self._template.render({"documents": None, **variables, **fixed})
         except Exception as error:  # a template is a program, and may fail in any way

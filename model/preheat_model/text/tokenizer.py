@@ -3,8 +3,8 @@
 import re
 import secrets
 from array import array
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -58,12 +58,16 @@ class Tokenizer:
         self.strips_first_space = not self._is_byte_level
         self.token_bytes = cache(self._token_bytes)
 
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        probe = tokenizer.encode("a")
+        self.opening_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        """What the tokenizer puts before any text, such as a beginning-of-text token."""
+
         # From here on the library reads control strings as ordinary text, and reports untrimmed offsets.
         tokenizer.add_special_tokens(list(self.controls))
         tokenizer.encode_special_tokens = True
         tokenizer.post_processor = None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
         # SentencePiece treats the start of a text differently, so a later run is put behind a token of our own.
         self._anchor = secrets.token_hex(16)
         tokenizer.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
@@ -81,6 +85,22 @@ class Tokenizer:
 
     def control_id(self, text: str) -> int | None:
         return self.controls[text].token_id if text in self.controls else None
+
+    def spell(self, token_ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.token_bytes, token_ids))
+
+    def tokens_holding(self, text: str) -> list[int]:
+        """The tokens whose text contains this one. If none does, the token that it ends with."""
+        spelled, ends = self._vocabulary
+        starts = [match.start() for match in re.finditer(re.escape(text.encode()), spelled)]
+        holders = ends.searchsorted(starts, side="right")
+        return np.unique(holders).tolist() or self.encode_runs([(text, True)])[0].token_ids[-1:].tolist()
+
+    @cached_property
+    def _vocabulary(self) -> tuple[bytes, NDArray[np.int64]]:
+        """Every token followed by a byte that no text holds, and where each of them ends."""
+        tokens = [self._token_bytes(token_id) + b"\xff" for token_id in range(self.size)]
+        return b"".join(tokens), np.cumsum(list(map(len, tokens)))
 
     def _token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids that pad a model's vocabulary."""

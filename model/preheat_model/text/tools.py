@@ -1,14 +1,19 @@
 """Fits tools and tool calls to what a template can show. What it would drop goes in as ChatML's usual text."""
 
 import json
+import re
+from collections import deque
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 from preheat_model.errors import TemplateError
 from preheat_model.text.template import ChatTemplate, Message, Tool
 from preheat_model.text.traced import describe, join
 
+CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
+
+_BARE_CALL = re.compile(r'\{"name": "probe_function", "parameters"')
 _TOOLS_OPENING = "You can call these functions, each given as a JSON schema:\n<tools>\n"
 _TOOLS_CLOSING = (
     "\n</tools>\n\nTo call one, answer in this form:\n"
@@ -26,8 +31,14 @@ class ToolSupport:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "!", "tool_call_id": "probecall"},
         ]
-        self._shows_tools = _shows_probe(template, [question], [{"type": "function", "function": function}])
-        self._shows_calls = _shows_probe(template, exchange, [])
+        tool = {"type": "function", "function": function}
+        self._shows_tools = "probe_function" in _try_rendering(template, [question], [tool])
+        one_call = _try_rendering(template, exchange, [])
+        self._shows_calls = "probe_function" in one_call
+        self.writes_bare_calls = CALL_OPENING not in one_call and bool(_BARE_CALL.search(one_call))
+        """Llama 3's way: a JSON object with `name` and `parameters`, and no tags around it."""
+        exchange[1]["tool_calls"] = [call, call]
+        self._shows_parallel_calls = _try_rendering(template, exchange, []).count("probe_function") >= 2
         # As text, arguments are rendered as the model wrote them, which keeps their KV useful.
         self._takes_argument_text = "arguments is string" in template.source or not self._shows_calls
 
@@ -48,7 +59,7 @@ class ToolSupport:
             content = join([*system, _TOOLS_OPENING + listing + _TOOLS_CLOSING], "\n\n")
             messages = [{"role": "system", "content": content}, *messages[len(system) :]]
         if self._shows_calls:
-            return messages
+            return messages if self._shows_parallel_calls else _one_call_at_a_time(messages)
         folded: list[Message] = []
         for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
             if are_results:
@@ -69,11 +80,33 @@ def _fold_calls(message: Message) -> Message:
     return {"role": message["role"], "content": join(filter(None, [message["content"], *calls]), "\n")}
 
 
-def _shows_probe(template: ChatTemplate, messages: list[Message], tools: list[Tool]) -> bool:
+def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
+    """Each of a message's calls becomes a message of its own, followed by its result."""
+    spread: list[Message] = []
+    pending = deque(messages)
+    while pending:
+        message = pending.popleft()
+        if len(calls := message.get("tool_calls", ())) < 2:
+            spread.append(message)
+            continue
+        results = []
+        while pending and pending[0]["role"] == "tool":
+            results.append(pending.popleft())
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(result.get("tool_call_id"), 0))
+        turns = [
+            message | {"tool_calls": [call], "content": "" if place else message["content"]}
+            for place, call in enumerate(calls)
+        ]
+        spread += (turn for pair in zip_longest(turns, results) for turn in pair if turn)
+    return spread
+
+
+def _try_rendering(template: ChatTemplate, messages: list[Message], tools: list[Tool]) -> str:
     try:
-        return "probe_function" in template.render(messages, tools, {})
+        return template.render(messages, tools, {})
     except TemplateError:
-        return False
+        return ""
 
 
 def _parsed(arguments: str) -> Any:

@@ -88,7 +88,7 @@ class Traced(str):
         return located
 
 
-def concat(pieces: Iterable[str]) -> str:
+def concat(pieces: Iterable[str]) -> Traced:
     pieces = list(pieces)
     spans, shift = [], 0
     for piece in pieces:

@@ -5,13 +5,15 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from preheat.api.openai.errors import error_response
+from preheat.api.errors import error_response
 from preheat.billing.keys import digest_key
+from preheat.cache.keys import Scope as CacheScope
 from preheat.errors import ForbiddenError, RequestError, UnauthorizedError
 
-_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+_OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
 
 
 def _is_loopback(host: str) -> bool:
@@ -19,6 +21,10 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost" or host.endswith(".localhost")
+
+
+def tenant_of(request: Request) -> str:
+    return CacheScope().tenant
 
 
 class AccessControl:
@@ -32,7 +38,7 @@ class AccessControl:
             try:
                 self._check(Headers(scope=scope))
             except RequestError as error:
-                return await error_response(error)(scope, receive, send)
+                return await error_response(error, scope)(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _check(self, headers: Headers) -> None:

@@ -2,16 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
 
-from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from fastapi import Request, Response
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import to_json
 
 from preheat.errors import RequestError, TooLargeError
 from preheat.sizes import format_bytes
 
+Json = dict[str, Any]
 Location = Sequence[str | int]
+Item = TypeVar("Item")
+# Without `fail_fast`, pydantic would describe every item of a long, wrong list.
+ShortList = Annotated[list[Item], Field(max_length=1024, fail_fast=True)]
 
 MAX_BODY_BYTES = 32 << 20
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -32,6 +37,15 @@ class WireModel(BaseModel):
 
 
 Body = TypeVar("Body", bound=WireModel)
+
+
+def aliases(names: str) -> AliasChoices:
+    """If several are sent, the first counts."""
+    return AliasChoices(*names.split())
+
+
+def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(body, inf_nan_mode="null"), status, headers, "application/json")
 
 
 async def read_body(request: Request) -> bytearray:

@@ -1,5 +1,6 @@
 """What one request used, and what that costs."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,6 +46,17 @@ class Receipt:
     prompt_breakdown: Mapping[str, int]
     output_tokens: int = 0
     reasoning_tokens: int = 0
+
+    def __add__(self, other: "Receipt") -> "Receipt":
+        return Receipt(
+            prices=self.prices,
+            prompt=PromptUse(*map(operator.add, self.prompt, other.prompt)),
+            prompt_breakdown={
+                kind: self.prompt_breakdown[kind] + other.prompt_breakdown[kind] for kind in PROMPT_SOURCES
+            },
+            output_tokens=self.output_tokens + other.output_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+        )
 
     @property
     def tokens(self) -> dict[str, int]:

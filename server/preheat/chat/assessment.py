@@ -29,6 +29,11 @@ class Assessment:
     miss: Miss | None
     pins: list[PinReport]
 
+    def __add__(self, other: "Assessment") -> "Assessment":
+        tiers = {name: count + other.tiers[name] for name, count in self.tiers.items()}
+        miss = max(filter(None, (self.miss, other.miss)), key=lambda miss: miss.tokens_lost, default=None)
+        return Assessment(self.receipt + other.receipt, tiers, miss, self.pins + other.pins)
+
 
 class Assessor:
     def __init__(self, model: ServedModel, engine: Engine, pins: PinBook, prices: Prices) -> None:
@@ -61,6 +66,7 @@ class Assessor:
                 if not commands or pin.expires_at > commands[-1].until + 1:
                     commands.append(Pin(request.scope, prompt.token_ids[: pin.num_tokens], pin.expires_at))
             miss = diagnose(prompt, reuse, self._model.tokenizer)
+            miss = miss and miss._replace(path=request.origins.get(miss.path, miss.path))
             return Assessment(receipt, reuse.tokens_by_tier, miss, reports), commands
 
         assessment, commands = await asyncio.to_thread(work)

@@ -35,7 +35,7 @@ class Metrics(Collector):
                 labelled.labels(value)
             return labelled
 
-        self.requests = counter("requests", "Chat requests, by how they ended.", "outcome", _OUTCOMES)
+        self.requests = counter("requests", "Requests to generate, by how they ended.", "outcome", _OUTCOMES)
         self._hit_tokens = counter("cache_hit_tokens", "Cached tokens, by where they were.", "tier", TIER_NAMES)
         self._misses = counter("cache_misses", "Requests that lost cached work.", "reason", HINTS)
         self._lost_tokens = counter("cache_lost_tokens", "The tokens that those requests lost.", "reason", HINTS)

@@ -2,7 +2,6 @@
 
 import re
 from array import array
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -92,7 +91,7 @@ class _Examiner:
 
     def _first_difference(self, parting: int, rival: "array[int]") -> int:
         """Tokens can differ before their text does. This is the first character that differs."""
-        old, prompt = self._spelled(rival[:64]), self._prompt
+        old, prompt = self._tokenizer.spell(rival[:64]), self._prompt
         for index in range(parting, min(parting + 64, len(prompt.token_ids))):
             new = self._tokenizer.token_bytes(prompt.token_ids[index])
             if not old.startswith(new):
@@ -113,7 +112,7 @@ class _Examiner:
             return 0
         stop = first + int((prompt.span_indices[first:] == index).sum())
         ending = next((i for i, token_id in enumerate(rival) if token_id in self._tokenizer.special_ids), len(rival))
-        old, new = self._spelled(rival[:ending]), self._spelled(prompt.token_ids[first:stop]).strip()
+        old, new = self._tokenizer.spell(rival[:ending]), self._tokenizer.spell(prompt.token_ids[first:stop]).strip()
         for written in (old.strip(), _LEADING_REASONING.sub(b"", old).strip()):
             # The cache lacks a reply's last token, and may have a few past its stop string.
             if written and new and (new.startswith(written) or written.startswith(new)):
@@ -124,6 +123,3 @@ class _Examiner:
         window = slice(max(parting - _DEEP_IN_TEMPLATE, 0), parting + 1)
         has_control = not self._tokenizer.special_ids.isdisjoint(self._prompt.token_ids[window])
         return parting >= _DEEP_IN_TEMPLATE and not (has_control or self.is_callers[window].any())
-
-    def _spelled(self, token_ids: Sequence[int]) -> bytes:
-        return b"".join(map(self._tokenizer.token_bytes, token_ids))

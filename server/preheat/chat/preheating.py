@@ -17,6 +17,7 @@ from preheat.engine.messages import Job, Prefilled
 from preheat.errors import UnavailableError
 from preheat_model.errors import PreheatError
 from preheat_model.text.prompt import Conversation, PromptBuilder
+from preheat_model.text.template import Message
 
 _PAUSE_SECONDS = 0.05  # a program that answers at once should not find a step in its way
 _MAX_WAITING, _MAX_AGE_SECONDS = 64, 300
@@ -25,7 +26,7 @@ _MAX_WAITING, _MAX_AGE_SECONDS = 64, 300
 @dataclass(eq=False)
 class _Turn:
     conversation: Conversation
-    reply: str
+    reply: Message
     scope: Scope
     ended_at: float = field(default_factory=time.monotonic)
 
@@ -36,7 +37,7 @@ class Preheater:
         self._turns: deque[_Turn] = deque(maxlen=_MAX_WAITING)
         self._task: asyncio.Task[None] | None = None
 
-    def note(self, conversation: Conversation, reply: str, scope: Scope) -> None:
+    def note(self, conversation: Conversation, reply: Message, scope: Scope) -> None:
         self._turns.append(_Turn(conversation, reply, scope))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._work_off())
@@ -72,8 +73,8 @@ class Preheater:
 
     def _next_history(self, turn: _Turn, max_context: int) -> "array[int]":
         """The next prompt, up to where its new message begins."""
-        following = {"role": "tool" if "<tool_call>" in turn.reply else "user", "content": "x"}
-        messages = [*turn.conversation.messages, {"role": "assistant", "content": turn.reply}, following]
+        following = {"role": "tool" if "tool_calls" in turn.reply else "user", "content": "x"}
+        messages = [*turn.conversation.messages, turn.reply, following]
         conversation = replace(turn.conversation, messages=messages)
         prompt = self._prompts.build(conversation, owner=turn.scope, max_tokens=max_context - 1)
         starts = [span.start for span in prompt.spans if span.source.path == f"messages[{len(messages) - 1}].content"]

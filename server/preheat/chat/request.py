@@ -1,42 +1,64 @@
 """A request in no particular dialect."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from preheat.cache.keys import Scope
 from preheat.chat.markers import Marker
-from preheat_model.text.prompt import Conversation
+from preheat_model.text.prompt import Conversation, RawPrompt
 
-# Some coding agents open the system prompt with this line. It keeps changing, so nothing after it could be cached.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+class ToolUse(NamedTuple):
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: Sequence[str] | None = None
+    """The tools that may be called. None means all."""
+    is_parallel: bool = True
+
+
+class Format(NamedTuple):
+    """What the answer must match."""
+
+    kind: Literal["json", "regex", "choice"]
+    rule: Any
+    """A JSON schema, a pattern, or a list of strings."""
+    path: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
-    conversation: Conversation
+    prompts: Sequence[Conversation] | Sequence[RawPrompt]
+    """One conversation, or any number of raw prompts. Each gets `num_choices` replies."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `SamplingParams` that the caller set. The checkpoint's defaults fill in the rest."""
+    dry_breakers: Sequence[str] = ()
+    banned_token_ids: Sequence[int] = ()
     max_tokens: int | None = None
+    min_tokens: int = 0
     num_choices: int = 1
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    answer_format: Format | None = None
+    thinking_budget: int | None = None
+    prompt_logprobs: int | None = None
     scope: Scope = Scope()
     markers: Sequence[Marker] = ()
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """The caller's names for fields, such as `system` for `messages[0].content`, where they differ."""
 
+    @property
+    def conversation(self) -> Conversation | None:
+        return self.prompts[0] if isinstance(self.prompts[0], Conversation) else None
 
-def join_parts(parts: Iterable[str]) -> tuple[str, list[int]]:
-    """The text, and where each part ends. A line break goes between parts that would otherwise run together."""
-    pieces, ends, length = list[str](), [], 0
-    for part in parts:
-        if part:
-            runs_on = pieces and not (pieces[-1][-1].isspace() or part[0].isspace())
-            pieces.append("\n" + part if runs_on else part)
-            length += len(pieces[-1])
-        ends.append(length)
-    return "".join(pieces), ends
-
-
-def drop_billing_header(system_text: str) -> str:
-    return _BILLING_HEADER.sub("", system_text)
+    @property
+    def callable_tools(self) -> dict[str, tuple[int, Mapping[str, Any]]]:
+        """By name: each function's place among the tools, and its definition."""
+        tools = self.conversation.tools if self.conversation and self.tool_use.mode != "none" else ()
+        by_name = {tool["function"]["name"]: (index, tool["function"]) for index, tool in enumerate(tools)}
+        return (
+            by_name
+            if self.tool_use.names is None or not tools
+            else {name: by_name[name] for name in self.tool_use.names}
+        )

@@ -135,7 +135,12 @@ async def _serve(settings: Settings, config: WorkerConfig, listener: socket.sock
         pins = PinBook(Database(settings.data_dir), min_tokens=settings.min_cache_tokens)
         pins.list_live()  # migrates the file, or finds out now that it cannot be read
         service = ChatService(_served_model(settings, config), engine, Prices(), pins, preheats=not settings.no_preheat)
-        app = create_app(service, key_digest=key_digest, local_only=not settings.allow_no_key)
+        app = create_app(
+            service,
+            key_digest=key_digest,
+            local_only=not settings.allow_no_key,
+            keep_alive_seconds=settings.keep_alive_seconds,
+        )
         server = _DrainingServer(app, engine, settings.drain_seconds)
         url = _url_of(listener)
 

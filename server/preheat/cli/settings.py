@@ -41,6 +41,7 @@ class Settings(BaseSettings):
         description="Where the server keeps what it stores for its users.",
     )
     max_queue: int = Field(1024, ge=1, description="The most requests, queued or running. More get a 429.")
+    keep_alive_seconds: float = Field(5, ge=0.001, description="How long a stream may be silent before a keep-alive.")
     drain_seconds: float = Field(60, ge=0, description="How long running requests get to finish after SIGTERM.")
 
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")

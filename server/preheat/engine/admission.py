@@ -28,7 +28,7 @@ class Admission:
         """Leases of cancelled sequences, which go back once their load has ended."""
 
     def preview(self, owner: Owner, prompt: "array[int]") -> Reuse:
-        hit = self._look_up(owner, prompt, self._min_tokens)
+        hit = self._look_up(owner, prompt[:-1], self._min_tokens)
         return Reuse(hit.by_tier(len(hit.loads)), self._cache.evidence(hit))
 
     def try_admit(self, sequence: Sequence, running: list[Sequence]) -> None:
@@ -39,11 +39,12 @@ class Admission:
                 return
         state = sequence.state
         least = 0 if state.is_admitted else self._min_tokens
-        hit = self._look_up(sequence.owner, sequence.token_ids, least)
+        reusable = sequence.reusable_token_ids
+        hit = self._look_up(sequence.owner, reusable, least)
         if state.is_erased:
             hit = hit.without_kv()
         # What another sequence is loading or computing is waited for, even if a lower tier has it too.
-        sequence.waits_for = _find_leader(sequence, hit.resident.num_tokens, least, running)
+        sequence.waits_for = _find_leader(sequence, reusable, hit.resident.num_tokens, least, running)
         if sequence.waits_for:
             return
         # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
@@ -84,7 +85,7 @@ class Admission:
         self._pool.release(lease)
 
     def _look_up(self, owner: Owner, token_ids: "array[int]", least: int) -> Hit:
-        hit = self._cache.look_up(owner, token_ids[:-1], self._compute_seconds)  # the last token always runs
+        hit = self._cache.look_up(owner, token_ids, self._compute_seconds)
         if hit.num_tokens >= least:
             return hit
         return hit.without_kv()._replace(is_declined=hit.known.num_tokens < least)
@@ -115,18 +116,17 @@ class Admission:
 
 
 def _find_leader(
-    sequence: Sequence, num_cached: int, least: int, running: list[Sequence]
+    sequence: Sequence, tokens: "array[int]", num_cached: int, least: int, running: list[Sequence]
 ) -> tuple[Sequence, int] | None:
     """A running sequence that is about to get the KV that this one needs first, and how many tokens they share."""
-    tokens = sequence.token_ids
     for other in running:
         if other.state is sequence.state and not sequence.state.is_admitted:
             return other, other.num_computed_tokens + 1  # what a job reuses is settled by its first choice
         if (
-            other.num_computed_tokens <= num_cached < min(len(other.token_ids), len(tokens) - 1)
+            other.num_computed_tokens <= num_cached < min(len(other.token_ids), len(tokens))
             and other.token_ids[num_cached] == tokens[num_cached]
             and other.owner == sequence.owner
-            and (num_shared := common_tokens(other.token_ids, tokens[:-1])) >= max(num_cached + 1, least)
+            and (num_shared := common_tokens(other.token_ids, tokens)) >= max(num_cached + 1, least)
         ):
             return other, num_shared
     return None

@@ -11,7 +11,6 @@ from typing import Any, Literal
 from preheat.engine.messages import (
     EXIT_SECONDS,
     HEADER_BYTES,
-    Admitted,
     Answer,
     Ask,
     Cancel,
@@ -22,11 +21,10 @@ from preheat.engine.messages import (
     LookUp,
     MeasureUse,
     Pin,
-    Prefilled,
+    Progress,
     Ready,
     Report,
     Submit,
-    Token,
     WorkerConfig,
     frame,
 )
@@ -40,15 +38,15 @@ _MAX_RESTART_DELAY_SECONDS = 30
 
 
 class Ticket:
-    """A submitted job. Its holder must `close` it."""
+    """The jobs of one request. Its holder must `close` it."""
 
-    def __init__(self, engine: "Engine", job_id: int) -> None:
-        self._engine, self.job_id = engine, job_id
-        self._events: list[Admitted | Prefilled | Token] = []
+    def __init__(self, engine: "Engine", job_ids: list[int]) -> None:
+        self._engine, self.job_ids = engine, job_ids
+        self._events: list[Progress] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
-    async def next_events(self) -> list[Admitted | Prefilled | Token]:
+    async def next_events(self) -> list[Progress]:
         """All that has arrived since the last call, so a slow reader catches up in one go."""
         while not self._events:
             if self._error:
@@ -58,18 +56,19 @@ class Ticket:
         events, self._events = self._events, []
         return events
 
-    def deliver(self, event: Admitted | Prefilled | Token | RequestError) -> None:
+    def deliver(self, event: Progress | RequestError) -> None:
         if isinstance(event, RequestError):
             self._error = event
         else:
             self._events.append(event)
         self._changed.set()
 
-    def stop_choice(self, choice: int) -> None:
-        self._engine.cancel(Cancel(self.job_id, choice))
+    def stop_choice(self, job_id: int, choice: int) -> None:
+        self._engine.cancel(Cancel(job_id, choice))
 
     def close(self) -> None:
-        self._engine.cancel(Cancel(self.job_id))
+        for job_id in self.job_ids:
+            self._engine.cancel(Cancel(job_id))
 
 
 class Engine:
@@ -102,15 +101,16 @@ class Engine:
             raise QueueFullError(message, code="rate_limit_exceeded")
         return info
 
-    def submit(self, job: Job) -> Ticket:
+    def submit(self, *jobs: Job) -> Ticket:
         """Any job interrupts a background job."""
         self.check_accepting()
         self.interrupt_background()
-        ticket = Ticket(self, next(self._ids))
-        if job.is_background:
+        ticket = Ticket(self, [next(self._ids) for _ in jobs])
+        if jobs[0].is_background:
             self._background = ticket
-        self._tickets[ticket.job_id] = ticket
-        self._send(Submit(ticket.job_id, job))
+        for job_id, job in zip(ticket.job_ids, jobs, strict=True):
+            self._tickets[job_id] = ticket
+            self._send(Submit(job_id, job))
         return ticket
 
     def cancel(self, command: Cancel) -> None:
@@ -199,7 +199,7 @@ class Engine:
         self.num_preemptions += report.num_preemptions
         for event in report.events:
             if ticket := self._tickets.get(event.job_id):
-                ticket.deliver(ComputeError(event.reason, code="not_finite") if isinstance(event, Failed) else event)
+                ticket.deliver(_error_of(event) if isinstance(event, Failed) else event)
 
     def _answer(self, message: Answer) -> None:
         if (answer := self._questions.get(message.question_id)) and not answer.done():
@@ -231,3 +231,9 @@ class Engine:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             return await process.wait()
+
+
+def _error_of(failure: Failed) -> RequestError:
+    if failure.cause == "grammar":
+        return RequestError(f"The schema or pattern cannot be enforced: {failure.reason}", code="invalid_schema")
+    return ComputeError(failure.reason, code=failure.cause)

@@ -16,6 +16,7 @@ from preheat_model.backends.base import Backend
 from preheat_model.backends.choose import choose_backend
 from preheat_model.batch import PAGE_SIZE, Chunk
 from preheat_model.decoder import Decoder
+from preheat_model.sampling.grammar import GrammarCompiler
 from preheat_model.sampling.params import Draw, SamplingParams
 from preheat_model.weights import RandomWeights, StoredWeights, Weights
 
@@ -28,13 +29,14 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
     require_memory(weight_bytes, backend.free_bytes(), f"on {backend.device} for the model's weights")
     with ThreadPoolExecutor(1) as background:
         weights_digest = background.submit(weights.digest)
+        grammars = background.submit(GrammarCompiler, config.checkpoint, model.vocab_size)
         decoder = Decoder(model, weights, backend)
 
     bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
     num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
     max_context = min(config.max_context, num_pages * PAGE_SIZE)
     backend.allocate(num_pages, max_context)
-    runner = Runner(decoder)
+    runner = Runner(decoder, grammars.result())
     decoder.warm_up()
     _warm_up_sampler(runner)
 

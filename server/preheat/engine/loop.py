@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from preheat.engine.messages import (
@@ -14,6 +15,7 @@ from preheat.engine.messages import (
     Cancel,
     Command,
     Erase,
+    Failed,
     LookUp,
     MeasureUse,
     Pin,
@@ -23,6 +25,7 @@ from preheat.engine.messages import (
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Scheduler, Step
 from preheat_model.errors import first_line
+from preheat_model.sampling.grammar import Matcher
 from preheat_model.sampling.sampler import Samples
 
 Inbox = SimpleQueue[Command | Callable[[], None] | None]
@@ -84,7 +87,10 @@ class StepLoop:
     def _obey(self, message: Command | Callable[[], None]) -> None:
         match message:
             case Submit(job_id, job):
-                self._scheduler.submit(job_id, job)
+                grammar = self._runner.compile_grammar(job.grammar, job.stop_token_ids) if job.grammar else None
+                self._scheduler.submit(job_id, job, grammar)
+                if grammar:
+                    grammar.add_done_callback(lambda done: self._inbox.put(partial(self._check_grammar, job_id, done)))
             case Cancel(job_id, choice):
                 self._scheduler.cancel(job_id, choice)
             case Pin(scope, token_ids, until):
@@ -98,6 +104,10 @@ class StepLoop:
                 threading.Thread(target=self._answer_when_erased, args=(question_id, erasures), daemon=True).start()
             case _ if callable(message):
                 message()
+
+    def _check_grammar(self, job_id: int, grammar: Future[Matcher]) -> None:
+        if error := grammar.exception():
+            self._scheduler.fail(Failed(job_id, "grammar", first_line(error)))
 
     def _answer_when_erased(self, question_id: int, erasures: list[Future[None]]) -> None:
         failures = [first_line(error) for erasure in erasures if (error := erasure.exception())]

@@ -4,6 +4,7 @@ import math
 import pickle
 from array import array
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -53,6 +54,14 @@ class WorkerConfig:
     cache: CacheConfig = field(default_factory=CacheConfig)
 
 
+class ThinkingBudget(NamedTuple):
+    max_tokens: int
+    """Between the tags. Then the closing tag is forced."""
+    opening: int | None
+    """None if the prompt has opened the reasoning."""
+    closing: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     prompt: "array[int]"
@@ -62,8 +71,19 @@ class Job:
     scope: Scope = Scope()
     num_choices: int = 1
     stop_token_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    banned_token_ids: frozenset[int] = frozenset()
+    grammar: str | None = None
+    thinking_budget: ThinkingBudget | None = None
+    prompt_logprobs: int | None = None
+    """Score the prompt's tokens, with so many rivals each. Stored KV gives no logits, so none is reused."""
     is_background: bool = False
     """Our own guess at a later prompt. It runs in short steps, and tells nothing about the traffic."""
+
+    @cached_property
+    def needs_history(self) -> bool:
+        """Whether a draw cannot be prepared before the last one is known."""
+        return bool(self.sampling.needs_history or self.grammar or self.thinking_budget)
 
 
 class Submit(NamedTuple):
@@ -151,6 +171,13 @@ class Prefilled(NamedTuple):
     job_id: int
 
 
+class Scored(NamedTuple):
+    """For the prompt's next tokens, from its second on. All of these come ahead of the job's first token."""
+
+    job_id: int
+    logprobs: list[Logprobs]
+
+
 class Token(NamedTuple):
     job_id: int
     choice: int
@@ -161,10 +188,12 @@ class Token(NamedTuple):
 
 class Failed(NamedTuple):
     job_id: int
+    cause: Literal["not_finite", "grammar"]
     reason: str
 
 
-Event = Admitted | Prefilled | Token | Failed
+Progress = Admitted | Scored | Prefilled | Token
+Event = Progress | Failed
 
 
 class Load(NamedTuple):

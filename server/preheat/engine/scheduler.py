@@ -7,15 +7,17 @@ from array import array
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from preheat.cache.keys import Selection
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.engine.admission import Admission
 from preheat.engine.budget import PrefillBudget
-from preheat.engine.messages import Event, Failed, Job, Load, Prefilled, Report, Token
+from preheat.engine.messages import Event, Failed, Job, Load, Prefilled, Report, Scored, Token
 from preheat.engine.sequence import JobState, Sequence
 from preheat_model.batch import PAGE_SIZE, Chunk
+from preheat_model.sampling.grammar import Matcher
 from preheat_model.sampling.params import Draw, Sample, SamplingParams
 
 # A chunk that ends before its prompt does still gets logits, so that only finite KV is published.
@@ -24,6 +26,7 @@ _CHECK_ONLY = Draw(SamplingParams(temperature=0), 0, 0, array("i"), 0)
 
 class Limits(NamedTuple):
     max_sequences: int
+    """Also the most rows of logits in a step."""
     max_step_tokens: int
     """More than `max_sequences`."""
     min_cached_tokens: int = 0
@@ -31,7 +34,7 @@ class Limits(NamedTuple):
 
 @dataclass
 class Step:
-    """`sequences`, `chunks` and `draws` run in parallel."""
+    """`sequences` and `chunks` run in parallel. There is a draw for each row of logits."""
 
     sequences: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
@@ -52,9 +55,9 @@ class Scheduler:
         self._num_computed_tokens = self._num_background_tokens = self._num_preemptions = 0
         self.admission = Admission(cache, budget.seconds, self._events.append, limits.min_cached_tokens)
 
-    def submit(self, job_id: int, job: Job) -> None:
+    def submit(self, job_id: int, job: Job, grammar: Future[Matcher] | None = None) -> None:
         """The prompt and `max_tokens` together must fit into the pool."""
-        self._jobs[job_id] = state = JobState(job_id, job)
+        self._jobs[job_id] = state = JobState(job_id, job, grammar=grammar)
         owner, num_choices = job.scope.owner, job.num_choices if job.max_tokens else 1
         state.sequences += (Sequence(state, choice, owner, job.prompt) for choice in range(num_choices))
         self.waiting += state.sequences
@@ -63,6 +66,11 @@ class Scheduler:
         for sequence in self._jobs[job_id].sequences[:] if job_id in self._jobs else ():
             if choice in (None, sequence.choice):
                 self._end(sequence)
+
+    def fail(self, failure: Failed) -> None:
+        if failure.job_id in self._jobs:
+            self._events.append(failure)
+            self.cancel(failure.job_id)
 
     def cancel_all(self) -> None:
         for job_id in list(self._jobs):
@@ -76,7 +84,7 @@ class Scheduler:
     def can_plan_ahead(self) -> bool:
         """Not if a draw needs the token in flight on the host, or if someone might have to be preempted."""
         has_room = self.pool.num_available >= len(self.running)
-        return has_room and not any(sequence.job.sampling.needs_history for sequence in self.running)
+        return has_room and not any(sequence.job.needs_history for sequence in self.running)
 
     def plan(self) -> Step | None:
         if self._make_room():
@@ -92,7 +100,12 @@ class Scheduler:
             return None
         step = Step()
         step.spent_budget = sum(count for _, count in grants) < sum(s.num_tokens_behind for s in streams + behind)
+        spare_rows = self._limits.max_sequences - len(grants)
         for sequence, num_tokens in grants:
+            if sequence.state.is_scoring:
+                num_tokens = min(num_tokens, 1 + spare_rows)
+                spare_rows -= num_tokens - 1
+                step.spent_budget = False  # all those logits would spoil the measure
             self._add_chunk(step, sequence, num_tokens)
         return step
 
@@ -100,23 +113,29 @@ class Scheduler:
         if step.spent_budget:
             work = sum(self.budget.work(chunk.start, chunk.stop - chunk.start) for chunk in step.chunks)
             self.budget.observe(work, seconds)
-        for sequence, chunk, sample in zip(step.sequences, step.chunks, samples, strict=True):
+        unread = iter(samples)
+        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+            results, job_id = list(islice(unread, chunk.num_logits)), sequence.state.job_id
             if sequence.job.is_background:
                 self._num_background_tokens += chunk.stop - chunk.start
             else:
                 self._num_computed_tokens += chunk.stop - chunk.start
             if sequence.lease is None:  # it ended while the step was in flight
                 continue
-            if not sample.is_finite:
-                self._events.append(Failed(sequence.state.job_id, "The model's output is not a finite number."))
-                self.cancel(sequence.state.job_id)
+            if not all(sample.is_finite for sample in results):
+                self.fail(Failed(job_id, "not_finite", "The model's output is not a finite number."))
                 continue
+            if sequence.matcher and (failure := sequence.matcher.failure):
+                self.fail(Failed(job_id, "grammar", str(failure)))
+                continue
+            if sequence.state.is_scoring:
+                self._report_scores(sequence.state, chunk, results)
             sequence.num_computed_tokens = chunk.stop
             # Others may be waiting for a prompt's last token. Output can wait for its page to fill.
             if chunk.start < len(sequence.job.prompt) or chunk.stop - chunk.start > 1 or chunk.stop % PAGE_SIZE == 0:
                 self.pool.publish(sequence.lease, sequence.token_ids, chunk.stop)
             if chunk.stop == len(sequence.token_ids):
-                self._accept(sequence, sample)
+                self._accept(sequence, results[-1])
 
     def take_report(self) -> Report:
         pool = self.pool
@@ -141,11 +160,11 @@ class Scheduler:
         return len(self.running) == count or not self.running
 
     def _admit(self) -> None:
-        """In order of arrival, passing over those that wait for another's KV, or whose job has half of the places."""
+        """In order of arrival, passing over those that wait for something, or whose job has half of the places."""
         passed_over: list[Sequence] = []
         while self.waiting and len(self.running) < self._limits.max_sequences:
             sequence = self.waiting[0]
-            if sequence.state.num_running * 2 < self._limits.max_sequences:
+            if sequence.is_ready and sequence.state.num_running * 2 < self._limits.max_sequences:
                 self.admission.try_admit(sequence, self.running)
                 if not (sequence.lease or sequence.waits_for):
                     break
@@ -160,21 +179,32 @@ class Scheduler:
         if sequence.num_pending_tokens:
             step.carried.append((len(step.token_ids), sequence.pending_row))
             step.token_ids.append(0)
-        draws = stop == sequence.num_known_tokens and sequence.job.max_tokens > 0
-        step.draws.append(sequence.next_draw() if draws else _CHECK_ONLY)
-        if draws:
+        first_row = len(step.draws)
+        if sequence.state.is_scoring:
+            step.draws += map(sequence.score_at, range(start + 1, min(stop + 1, len(sequence.job.prompt))))
+        if stop == sequence.num_known_tokens and sequence.job.max_tokens > 0:
             sequence.num_pending_tokens += 1
-            sequence.pending_row = len(step.sequences)
+            sequence.pending_row = len(step.draws)
+            step.draws.append(sequence.draw_at(stop))
+        elif stop >= len(sequence.job.prompt) or not sequence.state.is_scoring:
+            step.draws.append(_CHECK_ONLY)
         step.sequences.append(sequence)
-        step.chunks.append(Chunk(start, stop, sequence.lease.pages))
+        step.chunks.append(Chunk(start, stop, sequence.lease.pages, len(step.draws) - first_row))
         sequence.num_scheduled_tokens = stop
+
+    def _report_scores(self, state: JobState, chunk: Chunk, results: list[Sample]) -> None:
+        """A sequence that was preempted may score some tokens a second time."""
+        news = results[state.num_scored_tokens - chunk.start : len(state.job.prompt) - 1 - chunk.start]
+        state.num_scored_tokens += len(news)
+        self._events.append(Scored(state.job_id, [sample.logprobs for sample in news if sample.logprobs]))
 
     def _accept(self, sequence: Sequence, sample: Sample) -> None:
         if not sequence.job.max_tokens:
             self._events.append(Prefilled(sequence.state.job_id))
             self._end(sequence)
             return
-        finish_reason = sequence.accept(sample.token_id)
+        sequence.num_pending_tokens -= 1
+        finish_reason = sequence.accept(sample)
         self._events.append(
             Token(sequence.state.job_id, sequence.choice, sample.token_id, sample.logprobs, finish_reason)
         )

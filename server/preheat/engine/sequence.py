@@ -1,13 +1,17 @@
 """The scheduler's view of one choice of one job."""
 
 from array import array
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from preheat.cache.keys import Owner
 from preheat.cache.nodes import Visit
 from preheat.cache.pool import Lease
 from preheat.engine.messages import FinishReason, Job
-from preheat_model.sampling.params import Draw
+from preheat_model.sampling.grammar import Matcher
+from preheat_model.sampling.params import Draw, Sample, SamplingParams
+
+_OPENING_WITHIN = 4  # tokens of output, which leaves room for line breaks before the reasoning
 
 
 @dataclass(eq=False)
@@ -22,6 +26,12 @@ class JobState:
     is_admitted: bool = False
     is_erased: bool = False
     """Its scope was erased after it arrived, so it caches nothing."""
+    grammar: Future[Matcher] | None = None
+    num_scored_tokens: int = 0
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.job.prompt_logprobs is not None and self.num_scored_tokens < len(self.job.prompt) - 1
 
 
 @dataclass(eq=False)
@@ -45,6 +55,8 @@ class Sequence:
     """The row of its step that draws the newest of them."""
     waits_for: "tuple[Sequence, int] | None" = field(default=None, repr=False)
     """Another sequence that is computing our first tokens, and how many."""
+    matcher: Matcher | None = None
+    excess_surprise: float = 0.0
 
     @property
     def job(self) -> Job:
@@ -61,12 +73,48 @@ class Sequence:
             return 0
         return self.num_known_tokens - self.num_scheduled_tokens
 
-    def next_draw(self) -> Draw:
-        return Draw(self.job.sampling, self.choice, self.num_known_tokens, self.token_ids, len(self.job.prompt))
+    @property
+    def is_ready(self) -> bool:
+        """Its grammar must be compiled. A job's first choice scores the prompt, and the others wait for that."""
+        state = self.state
+        has_grammar = state.grammar is None or (state.grammar.done() and not state.grammar.exception())
+        return has_grammar and not (self.choice and state.is_scoring)
 
-    def accept(self, token_id: int) -> FinishReason | None:
-        self.token_ids.append(token_id)
-        self.num_pending_tokens -= 1
-        if token_id in self.job.stop_token_ids:
+    @property
+    def reusable_token_ids(self) -> "array[int]":
+        """Those whose logits it does not need. The last token always runs."""
+        return self.token_ids[: self.state.num_scored_tokens if self.state.is_scoring else -1]
+
+    def draw_at(self, position: int) -> Draw:
+        job = self.job
+        if job.grammar and self.matcher is None:
+            assert self.state.grammar
+            self.matcher = self.state.grammar.result().copy()
+        banned = job.banned_token_ids
+        if position - len(job.prompt) < job.min_tokens:
+            banned |= job.stop_token_ids
+        place = (self.choice, position, self.token_ids, len(job.prompt))
+        return Draw(job.sampling, *place, self._forced_at(position), banned, self.matcher, self.excess_surprise)
+
+    def score_at(self, position: int) -> Draw:
+        params = SamplingParams(top_logprobs=self.job.prompt_logprobs)
+        return Draw(params, self.choice, position, self.token_ids, position, forced=self.token_ids[position])
+
+    def accept(self, sample: Sample) -> FinishReason | None:
+        self.token_ids.append(sample.token_id)
+        self.excess_surprise = sample.excess_surprise
+        if sample.token_id in self.job.stop_token_ids:
             return "stop"
         return "length" if len(self.token_ids) - len(self.job.prompt) >= self.job.max_tokens else None
+
+    def _forced_at(self, position: int) -> int | None:
+        if (budget := self.job.thinking_budget) is None:
+            return None
+        start = len(self.job.prompt)
+        if budget.opening is not None:
+            lead = self.token_ids[start : min(start + _OPENING_WITHIN, position)]
+            if budget.opening not in lead:
+                return None
+            start += lead.index(budget.opening) + 1
+        is_spent = position - start == budget.max_tokens and budget.closing not in self.token_ids[start:position]
+        return budget.closing if is_spent else None

@@ -1,1 +1,1 @@
-"""OpenAI's dialect."""
+"""OpenAI's dialects: Chat Completions, Completions and Responses."""

@@ -1,101 +1,64 @@
-"""The reply to POST /v1/chat/completions, whole or as a stream."""
+"""The reply to POST /v1/chat/completions."""
 
-import secrets
-import time
-from typing import Any
+from collections.abc import Iterable
 
-from fastapi.responses import JSONResponse
-from starlette.types import Receive, Scope, Send
-
+from preheat.api.body import Json
 from preheat.api.openai.chat_request import ChatBody
-from preheat.api.openai.errors import error_body, error_response
-from preheat.api.openai.usage import assessment_fields
-from preheat.api.responses import EventStream
+from preheat.api.openai.choices import FINISH_REASONS, ChoicesReply
+from preheat.api.openai.logprobs import token_logprobs
 from preheat.chat.completion import Completion
-from preheat.chat.output import Delta
+from preheat.chat.output import Block, Delta, Ending, Output, ScoredToken, call_entry
 from preheat.chat.served_model import ServedModel
-from preheat.errors import RequestError
-
-Json = dict[str, Any]
-_LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
-class ChatReply:
+class ChatReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
     def __init__(self, body: ChatBody, completion: Completion, model: ServedModel) -> None:
-        self._body, self._completion, self._tokenizer = body, completion, model.tokenizer
-        self._id = f"chatcmpl-{secrets.token_hex(12)}"
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._envelope: Json = {"id": self._id, "object": kind, "created": int(time.time()), "model": model.name}
-        if body.stream and body.stream_options.include_usage:
-            self._envelope["usage"] = None
+        super().__init__(body, completion, model)
+        self._body = body
+        self._announced: list[list[Block]] = [[] for _ in completion.outputs]
 
-    async def whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        by_choice: list[list[Delta]] = [[] for _ in range(self._body.n)]
-        try:
-            async for deltas in self._completion.deltas():
-                for delta in deltas:
-                    by_choice[delta.choice].append(delta)
-        except RequestError as error:
-            response = error_response(error)
-        else:
-            choices = list(map(self._whole_choice, by_choice))
-            response = JSONResponse(
-                self._envelope | {"choices": choices} | assessment_fields(await self._completion.settle())
-            )
-        response.headers["x-request-id"] = self._id
-        self._completion.close()
-        await response(scope, receive, send)
+    def whole_choice(self, index: int, output: Output) -> Json:
+        message: Json = output.as_message(with_reasoning=True) | {"refusal": None}
+        if output.calls:
+            message["content"] = message["content"] or None
+            if self._body.uses_functions:
+                message["function_call"] = message.pop("tool_calls")[0]["function"]
+        scores, reason = self._logprobs(output.logprobs), self._finish_reason(output.ending)
+        return {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
 
-    async def streamed(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = EventStream(send)
-        await stream.open(self._id)
-        await stream.write([self._chunk(index, {"role": "assistant", "content": ""}) for index in range(self._body.n)])
-        try:
-            async for deltas in self._completion.deltas():
-                await stream.write([chunk for delta in deltas for chunk in self._chunks(delta)])
-        except RequestError as error:
-            ending = [error_body(error)]
-        else:
-            receipt = assessment_fields(await self._completion.settle())
-            ending = [self._envelope | {"choices": []} | receipt] if "usage" in self._envelope else []
-        self._completion.close()
-        await stream.write(ending)
-        await stream.close(b"[DONE]")
+    def openings(self) -> list[Json]:
+        return [_choice(index, {"role": "assistant", "content": ""}) for index in range(self._body.n)]
 
-    def _whole_choice(self, deltas: list[Delta]) -> Json:
-        message = {"role": "assistant", "content": "".join(delta.content for delta in deltas), "refusal": None}
-        if reasoning := "".join(delta.reasoning for delta in deltas):
-            message["reasoning_content"] = reasoning
-        last = deltas[-1]
-        logprobs = self._logprobs(deltas)
-        return {"index": last.choice, "message": message, "logprobs": logprobs, "finish_reason": last.finish_reason}
+    def changes(self, delta: Delta) -> list[Json]:
+        choices = [_choice(delta.choice, self._change(delta.choice, *piece)) for piece in delta.pieces]
+        if delta.logprobs:
+            if not choices or "content" not in choices[-1]["delta"]:
+                choices.append(_choice(delta.choice, {"content": ""}))
+            choices[-1]["logprobs"] = self._logprobs(delta.logprobs)
+        if delta.ending:
+            choices.append(_choice(delta.choice, {}) | {"finish_reason": self._finish_reason(delta.ending)})
+        return choices
 
-    def _chunks(self, delta: Delta) -> list[Json]:
-        chunks = []
-        if delta.reasoning:
-            chunks.append(self._chunk(delta.choice, {"reasoning_content": delta.reasoning}))
-        if delta.content or delta.logprobs:
-            chunks.append(self._chunk(delta.choice, {"content": delta.content}, logprobs=self._logprobs([delta])))
-        if delta.finish_reason:
-            chunks.append(self._chunk(delta.choice, {}, finish_reason=delta.finish_reason))
-        return chunks
+    def _change(self, choice: int, block: Block, text: str) -> Json:
+        if block.kind != "call":
+            return {"content" if block.kind == "text" else "reasoning_content": text}
+        announced = self._announced[choice]
+        call: Json = {"function": {"arguments": text}}
+        if block not in announced[-1:]:
+            announced.append(block)
+            call = call_entry(block.call_id, block.name, text)
+        if self._body.uses_functions:
+            return {"function_call": call["function"]}
+        return {"tool_calls": [{"index": len(announced) - 1} | call]}
 
-    def _chunk(
-        self, index: int, delta: Json, *, logprobs: Json | None = None, finish_reason: str | None = None
-    ) -> Json:
-        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-        return self._envelope | {"choices": [choice]}
+    def _finish_reason(self, ending: Ending | None) -> str | None:
+        return "function_call" if ending == "calls" and self._body.uses_functions else FINISH_REASONS[ending]
 
-    def _logprobs(self, deltas: list[Delta]) -> Json | None:
-        if not self._body.logprobs:
-            return None
-        content = [
-            self._scored(token_id, scores.drawn) | {"top_logprobs": [self._scored(*rival) for rival in scores.top]}
-            for delta in deltas
-            for token_id, scores in delta.logprobs
-        ]
-        return {"content": content, "refusal": None}
+    def _logprobs(self, tokens: Iterable[ScoredToken]) -> Json | None:
+        return {"content": token_logprobs(tokens, self.tokenizer), "refusal": None} if self._body.logprobs else None
 
-    def _scored(self, token_id: int, logprob: float) -> Json:
-        data = self._tokenizer.token_bytes(token_id)
-        return {"token": data.decode(errors="replace"), "logprob": max(logprob, _LOWEST_LOGPROB), "bytes": list(data)}
+
+def _choice(index: int, change: Json) -> Json:
+    return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}

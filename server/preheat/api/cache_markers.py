@@ -26,16 +26,16 @@ class Markable(WireModel):
 class MarkerList:
     """Collects a request's markers, in order."""
 
-    def __init__(self, options: Breakpoint) -> None:
-        self._default_ttl = options.ttl or "30m"
+    def __init__(self, options: Breakpoint, list_name: str) -> None:
+        self._default_ttl, self._list_name = options.ttl or "30m", list_name
         self._controls: list[Marker] = []
         self._breakpoints: list[Marker] = []
 
-    def add(self, marked: Markable, location: Location, index: int, offset: int | None = None) -> None:
-        is_on_tool = bool(location) and location[0] != "messages"
-
+    def add(
+        self, marked: Markable, location: Location, index: int, offset: int | None = None, *, is_on_tool: bool = False
+    ) -> None:
         def marker(ttl: str) -> Marker:
-            return Marker(path_of(location) or "messages", _TTL_SECONDS[ttl], is_on_tool, index, offset)
+            return Marker(path_of(location) or self._list_name, _TTL_SECONDS[ttl], is_on_tool, index, offset)
 
         if marked.cache_control:
             if len(self._controls) == _MAX_MARKERS:

@@ -1,0 +1,89 @@
+"""Which tokens a grammar allows next, through llguidance. Needs no torch."""
+
+import copy
+from array import array
+from collections.abc import Collection
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from preheat_model.checkpoint import Checkpoint
+from preheat_model.errors import GrammarError, PreheatError, first_line
+
+Mask = NDArray[np.uint8]
+"""One bit for each token, the lowest bit first."""
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+def check_grammar(grammar: str) -> None:
+    """Finds nearly all that `GrammarCompiler` would, and needs no vocabulary."""
+    if problem := llguidance.LLMatcher.validate_grammar(grammar, limits=_LIMITS):
+        raise GrammarError(problem)
+
+
+class Matcher:
+    """Follows one sequence's output, forward or back."""
+
+    def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str, stop_token_ids: Collection[int]) -> None:
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+        self._vocabulary, self._stop_token_ids = vocabulary, stop_token_ids
+        self._consumed = array("i")
+
+    def copy(self) -> "Matcher":
+        twin = copy.copy(self)
+        twin._matcher, twin._consumed = self._matcher.deep_copy(), self._consumed[:]
+        return twin
+
+    @property
+    def failure(self) -> GrammarError | None:
+        return GrammarError(self._matcher.get_error()) if self._matcher.is_error() else None
+
+    def mask_after(self, output: "array[int]") -> Mask:
+        self._move_to(output)
+        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8)
+        if self._matcher.is_accepting():  # llguidance knows only one of the tokens that end a reply
+            for token_id in self._stop_token_ids:
+                mask[token_id >> 3] |= 1 << (token_id & 7)
+        elif np.count_nonzero(mask) == 1:
+            self._mend_forced(mask)
+        return mask
+
+    def _mend_forced(self, mask: Mask) -> None:
+        """Text that must follow is tokenized, which can change it: `<|im_end|>` would become that token."""
+        place = int(mask.argmax())
+        token_id = place * 8 + int(mask[place]).bit_length() - 1
+        if not self._matcher.validate_tokens([token_id]) and (text := self._matcher.compute_ff_bytes()):
+            token_id = self._vocabulary.tokenize_bytes(text[:1])[0]
+            mask[place] = 0
+            mask[token_id >> 3] = 1 << (token_id & 7)
+
+    def _move_to(self, output: "array[int]") -> None:
+        while self._consumed != output[: len(self._consumed)]:
+            self._consumed.pop()
+            self._matcher.rollback(1)
+        news = output[len(self._consumed) :]
+        self._matcher.consume_tokens(news.tolist())
+        self._consumed += news
+
+
+class GrammarCompiler:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
+        """Takes up to a second, which a request should not have to wait for."""
+        self._vocabulary: llguidance.LLTokenizer | None = None
+        try:
+            ending = min(checkpoint.stop_token_ids(), default=None)
+            self._vocabulary = llguidance.LLTokenizer(checkpoint.read_text("tokenizer.json"), vocab_size, ending)
+        except (ValueError, PreheatError) as error:  # all else still works
+            self._obstacle = f"this model's tokenizer does not work with grammars ({first_line(error)})"
+
+    def compile(self, grammar: str, stop_token_ids: Collection[int]) -> Matcher:
+        """Releases the GIL while it works."""
+        if self._vocabulary is None:
+            raise GrammarError(self._obstacle)
+        matcher = Matcher(self._vocabulary, grammar, stop_token_ids)
+        matcher.mask_after(array("i"))
+        if matcher.failure:
+            raise matcher.failure
+        return matcher

@@ -1,0 +1,148 @@
+"""The body of POST /v1/messages."""
+
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from preheat.api.body import Location, ShortList, WireModel, aliases, invalid
+from preheat.api.cache_markers import Breakpoint, Markable
+from preheat.api.generation_fields import ConversationBody, Effort, OutputFormat, Reasoning, Refused
+from preheat.api.transcript import MAX_MESSAGES, Arguments, Part, Parts, Text, Transcript, as_parts
+from preheat.chat.output import call_entry
+from preheat.chat.request import ChatRequest, ToolUse
+
+_THOUGHTS = ("thinking", "redacted_thinking")
+
+
+class Source(WireModel):
+    type: str = ""
+    data: str | None = None
+
+
+class TextBlock(Part):
+    """Also a document that is plain text."""
+
+    source: Source | str | None = None
+
+    def read(self, role: str, location: Location) -> str:
+        if self.type == "document" and isinstance(self.source, Source) and self.source.type == "text":
+            return self.source.data or ""
+        return super().read(role, location)
+
+
+class Block(TextBlock):
+    thinking: str = ""
+    id: str = Field("", validation_alias=aliases("id tool_use_id"))
+    name: str = ""
+    input: Arguments = "{}"
+    content: Annotated[
+        ShortList[TextBlock], BeforeValidator(as_parts, json_schema_input_type=str | list[TextBlock])
+    ] = []
+    is_error: bool = False
+
+
+class Turn(WireModel):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[ShortList[Block], BeforeValidator(as_parts, json_schema_input_type=str | list[Block])]
+
+    def add_to(self, transcript: Transcript, location: Location) -> None:
+        numbered = list(enumerate(self.content))
+        if self.role == "assistant":
+            self._add_reply(transcript, location, numbered)
+            return
+        for are_results, run in groupby(numbered, lambda each: each[1].type == "tool_result"):
+            if are_results:
+                for place, block in run:
+                    _add_result(transcript, [*location, place], block)
+            else:
+                transcript.add_message(self.role, Text(location, run))
+
+    def _add_reply(self, transcript: Transcript, location: Location, numbered: list[tuple[int, Block]]) -> None:
+        calls = [(place, block) for place, block in numbered if block.type == "tool_use"]
+        transcript.add_message(
+            "assistant",
+            Text(location, [(place, block) for place, block in numbered if block.type not in ("tool_use", *_THOUGHTS)]),
+            reasoning_content="\n".join(block.thinking for block in self.content if block.thinking),
+            tool_calls=[call_entry(block.id, block.name, block.input) for _, block in calls],
+        )
+        for place, block in calls:
+            transcript.mark_message(block, [*location, place])
+
+
+def _add_result(transcript: Transcript, location: Location, result: Block) -> None:
+    warning = [(0, Part(text="The tool failed."))] if result.is_error else []
+    transcript.add_message(
+        "tool", Text([*location, "content"], [*warning, *enumerate(result.content)]), tool_call_id=result.id
+    )
+    transcript.mark_message(result, location)
+
+
+class Tool(Markable):
+    type: str = "custom"
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(WireModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def neutral(self) -> ToolUse:
+        if self.type == "tool":
+            return ToolUse("required", [self.name], is_parallel=False)
+        return ToolUse("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
+
+
+class Thinking(WireModel):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+class OutputConfig(WireModel):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(ConversationBody):
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: Parts = []
+    tools: ShortList[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat = OutputFormat()
+    max_tokens: int | None = Field(None, ge=0)
+    mcp_servers: Refused = None
+
+    def neutral(self, tenant: str) -> ChatRequest:
+        transcript = Transcript(Breakpoint())
+        for index, tool in enumerate(self.tools):
+            if tool.type != "custom":
+                raise invalid(["tools", index, "type"], f"{tool.type[:40]!r} is built into Anthropic's own models only")
+            function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+            transcript.add_function(function | {"strict": tool.strict}, tool, ["tools", index])
+        if self.system:
+            transcript.add_message("system", Text(["system"], enumerate(self.system)))
+        for index, turn in enumerate(self.messages):
+            turn.add_to(transcript, ["messages", index, "content"])
+        if not transcript.messages:
+            raise invalid(["messages"], "there is no content")
+        last = transcript.messages[-1]
+        is_prefill = last["role"] == "assistant" and "tool_calls" not in last
+        is_on = {"enabled": True, "disabled": False}.get(self.thinking.type)
+        reasoning = Reasoning(is_on, self.output_config.effort, self.thinking.budget_tokens)
+        answer_format = (self.output_config.format or self.output_format).neutral("output_config.format")
+        return ChatRequest(
+            **self.common_options(tenant, answer_format),
+            **self.conversation_options(transcript, reasoning, "open_message" if is_prefill else "new_reply"),
+            max_tokens=self.max_tokens,
+            tool_use=transcript.checked(self.tool_choice.neutral()),
+        )
+
+
+class MessageBody(CountBody):
+    max_tokens: int = Field(ge=0, description="Zero only warms the cache.")

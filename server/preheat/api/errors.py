@@ -1,0 +1,37 @@
+"""Errors in each vendor's shape."""
+
+from fastapi import Response
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from preheat.api.body import Json, json_response
+from preheat.errors import ContextLengthError, RequestError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    500: {"x-should-retry": "false"},
+    503: {"retry-after": "3"},
+}
+
+
+def openai_error(error: RequestError) -> Json:
+    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: RequestError) -> Json:
+    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    message = str(error)
+    if isinstance(error, ContextLengthError):  # coding agents shorten their history when they read this
+        message = f"prompt is too long: {error.num_tokens} tokens > {error.max_context - 1} maximum"
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(error: RequestError, scope: Scope) -> Response:
+    is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    return json_response(
+        (anthropic_error if is_anthropic else openai_error)(error), error.status, _HEADERS.get(error.status)
+    )

@@ -1,0 +1,49 @@
+"""Takes a request of any dialect to the one request path."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastapi import Request, Response
+
+from preheat.api.access import tenant_of
+from preheat.api.body import parse_body, read_body
+from preheat.api.generation_fields import GenerationBody
+from preheat.api.replies import LiveResponse, Reply
+from preheat.chat.completion import Completion
+from preheat.chat.request import ChatRequest
+from preheat.chat.service import ChatService
+from preheat.errors import RequestError
+
+Body = TypeVar("Body", bound=GenerationBody)
+
+
+class Gateway:
+    def __init__(self, service: ChatService, keep_alive_seconds: float) -> None:
+        self.service, self._keep_alive_seconds = service, keep_alive_seconds
+
+    async def read(self, request: Request, kind: type[Body]) -> tuple[Body, ChatRequest]:
+        tenant = tenant_of(request)
+
+        def parse(data: bytearray) -> tuple[Body, ChatRequest]:
+            body = parse_body(data, kind)
+            body.recall(self.service.histories, tenant)
+            return body, body.neutral(tenant)
+
+        return await asyncio.to_thread(parse, await read_body(request))
+
+    async def generate(
+        self, request: Request, kind: type[Body], reply: Callable[[Body, ChatRequest, Completion], Reply]
+    ) -> Response:
+        try:
+            body, chat = await self.read(request, kind)
+            completion = await self.service.start(chat)
+        except RequestError:
+            self.service.metrics.requests.labels("refused").inc()
+            raise
+        return LiveResponse(
+            reply(body, chat, completion), streams=body.stream, keep_alive_seconds=self._keep_alive_seconds
+        )
+
+    async def count(self, request: Request, kind: type[Body]) -> int:
+        return await self.service.count_tokens((await self.read(request, kind))[1])

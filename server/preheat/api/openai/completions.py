@@ -1,0 +1,133 @@
+"""POST /v1/completions: text or token ids in, with no template."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from preheat.api.body import Json, invalid
+from preheat.api.generation_fields import Refused
+from preheat.api.openai.choices import FINISH_REASONS, ChoicesBody, ChoicesReply
+from preheat.api.openai.logprobs import LOWEST_LOGPROB
+from preheat.api.sampling_fields import Heat
+from preheat.chat.completion import Completion, Run
+from preheat.chat.output import Delta, Output, ScoredToken
+from preheat.chat.request import ChatRequest
+from preheat.chat.served_model import ServedModel
+from preheat_model.sampling.params import MAX_TOP_LOGPROBS, Logprobs
+from preheat_model.text.prompt import RawPrompt
+
+MAX_REPLIES = 512
+_DEFAULT_MAX_TOKENS = 16
+
+
+def _check_prompts(prompt: Any) -> Any:
+    """By hand, since pydantic would try each shape in turn on a long list."""
+    prompts = prompt if _is_batch(prompt) else [prompt]
+    if not all(isinstance(each, str) or (isinstance(each, list) and set(map(type, each)) == {int}) for each in prompts):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return prompt
+
+
+def _is_batch(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
+
+
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class CompletionBody(ChoicesBody):
+    prompt: Annotated[
+        Any, BeforeValidator(_check_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]])
+    ]
+    add_special_tokens: bool = True
+    temperature: Heat | None = None
+    echo: bool = False
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+    best_of: int | None = None
+    suffix: Refused = None
+
+    def neutral(self, tenant: str) -> ChatRequest:
+        is_batch = _is_batch(self.prompt)
+        by_path = {f"prompt[{i}]": each for i, each in enumerate(self.prompt)} if is_batch else {"prompt": self.prompt}
+        if len(by_path) * self.n > MAX_REPLIES:
+            raise invalid(["prompt"], f"the prompts times `n` may be at most {MAX_REPLIES}")
+        if (self.best_of or 1) > self.n:
+            raise invalid(["best_of"], "is not supported above `n`")
+        counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
+        return ChatRequest(
+            prompts=[RawPrompt(content, path, self.add_special_tokens) for path, content in by_path.items()],
+            prompt_logprobs=max(counts, default=None),
+            **self.choice_options(tenant, self.logprobs, _DEFAULT_MAX_TOKENS),
+        )
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionBody, completion: Completion, model: ServedModel) -> None:
+        super().__init__(body, completion, model)
+        self._body = body
+        self._next_offsets: dict[int, int] = {}  # for each choice that has begun
+
+    def whole_choice(self, index: int, output: Output) -> Json:
+        return self._choice(index, output.joined("text"), output.logprobs, FINISH_REASONS[output.ending])
+
+    def changes(self, delta: Delta) -> list[Json]:
+        text = "".join(text for _, text in delta.pieces)
+        if not (text or delta.logprobs or delta.ending):
+            return []
+        return [self._choice(delta.choice, text, delta.logprobs, FINISH_REASONS[delta.ending])]
+
+    def _choice(self, index: int, text: str, tokens: Sequence[ScoredToken], finish_reason: str | None) -> Json:
+        body, run, extra = self._body, self.completion.runs[index // self._body.n], {}
+        scored: list[tuple[int, Logprobs | None]] = list(tokens)
+        offsets: list[int] = []
+        if index not in self._next_offsets:
+            start = run.prompt.spans[0].start  # an added beginning-of-text token is no part of the caller's text
+            self._next_offsets[index] = len(run.prompt.text) - start
+            if body.echo:
+                text = run.prompt.text[start:] + text
+                scored[:0] = zip(run.prompt.token_ids, [None, *run.prompt_logprobs], strict=False)
+                offsets = (run.prompt.offsets[:, 0] - start).clip(0).tolist()
+            if body.prompt_logprobs is not None:
+                extra = {"prompt_logprobs": self._prompt_logprobs(run, body.prompt_logprobs)}
+        for token_id, _ in tokens:
+            offsets.append(self._next_offsets[index])
+            self._next_offsets[index] += sum(byte >> 6 != 2 for byte in self.tokenizer.token_bytes(token_id))
+        logprobs = None if body.logprobs is None else self._logprobs(scored, body.logprobs) | {"text_offset": offsets}
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason} | extra
+
+    def _logprobs(self, scored: list[tuple[int, Logprobs | None]], count: int) -> Json:
+        return {
+            "tokens": [self._name(token_id) for token_id, _ in scored],
+            "token_logprobs": [scores and max(scores.drawn, LOWEST_LOGPROB) for _, scores in scored],
+            "top_logprobs": [
+                scores and {self._name(rival): value for rival, value in _with_rivals(token_id, scores, count).items()}
+                for token_id, scores in scored
+            ],
+        }
+
+    def _prompt_logprobs(self, run: Run, count: int) -> list[Json | None]:
+        """In vLLM's shape. A token has a rank only if it is among the rivals."""
+        entries: list[Json | None] = [None]
+        for token_id, scores in zip(run.prompt.token_ids[1:], run.prompt_logprobs, strict=True):
+            ranks = {rival: rank for rank, (rival, _) in enumerate(scores.top, 1)}
+            entries.append({
+                str(rival): {"logprob": value, "rank": ranks.get(rival), "decoded_token": self._name(rival)}
+                for rival, value in _with_rivals(token_id, scores, count).items()
+            })  # fmt: skip
+        return entries
+
+    def _name(self, token_id: int) -> str:
+        """Parts of a character get distinct names, since names are keys here."""
+        data = self.tokenizer.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _with_rivals(token_id: int, scores: Logprobs, count: int) -> dict[int, float]:
+    return {each: max(value, LOWEST_LOGPROB) for each, value in [*scores.top[:count], (token_id, scores.drawn)]}

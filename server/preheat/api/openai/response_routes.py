@@ -1,0 +1,62 @@
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from pydantic_core import to_json
+
+from preheat.api.access import tenant_of
+from preheat.api.body import Json, documented, json_response
+from preheat.api.gateway import Gateway
+from preheat.api.openai.response_reply import ResponseReply, started_response
+from preheat.api.openai.response_request import RESPONSE_PREFIX, ResponseBody
+from preheat.chat.completion import Completion
+from preheat.chat.history import History
+from preheat.chat.request import ChatRequest
+from preheat.errors import ContextLengthError, NotFoundError
+
+
+def response_routes(gateway: Gateway) -> APIRouter:
+    router, service = APIRouter(prefix="/v1/responses"), gateway.service
+
+    def reply(body: ResponseBody, chat: ChatRequest, completion: Completion) -> ResponseReply:
+        def keep(response: Json) -> None:
+            if body.store and chat.conversation and not service.was_erased(chat, completion.arrived_at):
+                messages = list(chat.conversation.messages[bool(body.instructions) :])  # instructions are not inherited
+                messages += (output.as_message(with_reasoning=True) for output in completion.outputs if output.blocks)
+                service.histories.put(chat.scope, response["id"], History(messages, response))
+
+        return ResponseReply(body, completion, service.model, keep)
+
+    @router.post("", openapi_extra=documented(ResponseBody))
+    async def create_response(request: Request) -> Response:
+        try:
+            return await gateway.generate(request, ResponseBody, reply)
+        except ContextLengthError as error:
+            if not request.headers.get("originator", "").startswith("codex"):
+                raise
+            # Codex learns that its history is too long only from an event.
+            response = started_response(RESPONSE_PREFIX, service.model.name)
+            response |= {"status": "failed", "error": {"code": error.code, "message": str(error)}}
+            event = to_json({"type": "response.failed", "sequence_number": 0, "response": response})
+            return Response(b"event: response.failed\ndata: %b\n\n" % event, media_type="text/event-stream")
+
+    @router.post("/input_tokens", openapi_extra=documented(ResponseBody))
+    async def count_input_tokens(request: Request) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": await gateway.count(request, ResponseBody)}
+
+    @router.get("/{response_id}")
+    async def retrieve_response(request: Request, response_id: str) -> Response:
+        if not (history := await asyncio.to_thread(service.histories.get, tenant_of(request), response_id)):
+            raise _not_found(response_id)
+        return json_response(history.reply)
+
+    @router.delete("/{response_id}")
+    async def delete_response(request: Request, response_id: str) -> Json:
+        if not service.histories.delete(tenant_of(request), response_id):
+            raise _not_found(response_id)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}
+
+    return router
+
+
+def _not_found(response_id: str) -> NotFoundError:
+    return NotFoundError(f"Response with id {response_id[:80]!r} not found.")

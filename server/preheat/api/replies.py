@@ -1,0 +1,159 @@
+"""A response that lasts as long as a completion runs, and ends it when the client hangs up."""
+
+import asyncio
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import ClassVar
+
+from fastapi import Response
+from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
+
+from preheat.api.body import Json, json_response
+from preheat.api.errors import error_response
+from preheat.billing.prices import dollars
+from preheat.chat.assessment import Assessment
+from preheat.chat.completion import Completion
+from preheat.chat.output import Block, Delta, ScoredToken
+from preheat.errors import RequestError
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx would hold the tokens back
+}
+
+
+class Reply(ABC):
+    """A completion in one dialect's words."""
+
+    id_prefix: ClassVar[str]
+    names_events: ClassVar[bool]
+    """Then each event has its `type` as its name. Otherwise the stream ends with `[DONE]`."""
+
+    def __init__(self, completion: Completion) -> None:
+        self.completion, self.id, self.created_at = completion, self.id_prefix + secrets.token_hex(12), int(time.time())
+
+    @abstractmethod
+    def whole(self, assessment: Assessment) -> Json: ...
+
+    @abstractmethod
+    def events(self) -> AsyncIterator[list[Json]]:
+        """The stream, in batches that are ready at the same time."""
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> Json:
+        """The event that ends a stream which went wrong."""
+
+    def keep_alive(self) -> list[Json]:
+        """With no event, a comment is sent."""
+        return []
+
+
+class BlockReply(Reply):
+    """For a dialect with one choice, whose stream opens, extends and closes one block after another."""
+
+    names_events = True
+
+    def __init__(self, completion: Completion) -> None:
+        super().__init__(completion)
+        (self.output,) = completion.outputs
+        self._opened: list[Block] = []
+        self._unsent_logprobs: list[ScoredToken] = []
+
+    @abstractmethod
+    def open_block(self, index: int, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def extend_block(self, index: int, block: Block, text: str, tokens: list[ScoredToken]) -> list[Json]: ...
+
+    @abstractmethod
+    def close_block(self, index: int, block: Block) -> list[Json]: ...
+
+    def block_events(self, delta: Delta) -> list[Json]:
+        events: list[Json] = []
+        self._unsent_logprobs += delta.logprobs
+        for block, text in delta.pieces:
+            if block not in self._opened[-1:]:
+                events += self._close_last() + self.open_block(len(self._opened), block)
+                self._opened.append(block)
+            tokens, self._unsent_logprobs = (
+                (self._unsent_logprobs, []) if block.kind == "text" else ([], self._unsent_logprobs)
+            )
+            events += self.extend_block(len(self._opened) - 1, block, text, tokens) if text else []
+        return events + self._close_last() if delta.ending else events
+
+    def _close_last(self) -> list[Json]:
+        return self.close_block(len(self._opened) - 1, self._opened[-1]) if self._opened else []
+
+
+class LiveResponse(Response):
+    def __init__(self, reply: Reply, *, streams: bool, keep_alive_seconds: float) -> None:
+        super().__init__()
+        self._reply, self._streams, self._keep_alive_seconds = reply, streams, keep_alive_seconds
+        self._ids = {"x-request-id": reply.id, "request-id": reply.id}
+        self._written_at = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.ensure_future(self._stream(send) if self._streams else self._send_whole(scope, receive, send))
+        hang_up = asyncio.ensure_future(receive())  # the body has been read, so only the end can follow
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
+        finally:
+            work.cancel()
+            hang_up.cancel()
+            self._reply.completion.close()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        completion = self._reply.completion
+        try:
+            async for _ in completion.deltas():
+                pass
+            assessment = await completion.settle()
+            cost = {"x-litellm-response-cost": str(dollars(assessment.receipt.total_cost))}
+            response = json_response(self._reply.whole(assessment), headers=cost)
+        except RequestError as error:
+            completion.close()
+            response = error_response(error, scope)
+        response.headers.update(self._ids)
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        headers = [(name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | self._ids).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        keeping_alive, ending = asyncio.create_task(self._keep_alive(send)), b""
+        try:
+            async for events in self._reply.events():
+                await self._write(send, self._encode(events))
+        except RequestError as error:
+            ending = self._encode([self._reply.failure(error)])
+        finally:
+            keeping_alive.cancel()
+        self._reply.completion.close()
+        await send(
+            {"type": "http.response.body", "body": ending + b"data: [DONE]\n\n" * (not self._reply.names_events)}
+        )
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(self._written_at + self._keep_alive_seconds - time.monotonic())
+            if time.monotonic() >= self._written_at + self._keep_alive_seconds:
+                await self._write(send, self._encode(self._reply.keep_alive()) or b": keep-alive\n\n")
+
+    async def _write(self, send: Send, body: bytes) -> None:
+        if body:
+            self._written_at = time.monotonic()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    def _encode(self, events: list[Json]) -> bytes:
+        lines = []
+        for event in events:
+            if self._reply.names_events:
+                lines.append(b"event: %b\n" % event["type"].encode())
+            # ASCII, because some clients split lines at U+2028 and its kin.
+            lines.append(b"data: %b\n\n" % to_json(event, ensure_ascii=True, inf_nan_mode="null"))
+        return b"".join(lines)

@@ -1,0 +1,113 @@
+"""Collects a dialect's messages and tools as one conversation, with its pins and the names of its fields."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from preheat.api.body import Json, Location, ShortList, invalid, path_of
+from preheat.api.cache_markers import Breakpoint, Markable, MarkerList
+from preheat.chat.request import ToolUse
+from preheat_model.text.template import Message, Tool
+
+MAX_MESSAGES = 16_384
+
+# Some coding agents open the system prompt with this line. It keeps changing, so nothing after it could be cached.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class Part(Markable):
+    type: str = "text"
+    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+
+    def read(self, role: str, location: Location) -> str:
+        if self.text is not None:
+            return self.text
+        if self.type.endswith("text"):
+            raise invalid([*location, "text"], "Field required")
+        # An agent sends its tool results again with every turn, so a refusal would end the conversation for good.
+        if role == "tool":
+            return (
+                f"[{'An image' if 'image' in self.type else 'An attachment'} was left out: this model reads only text.]"
+            )
+        raise invalid(location, f"this model reads only text, and cannot take a part of type {self.type[:40]!r}")
+
+
+def as_parts(content: Any) -> Any:
+    if not isinstance(content, str | list):
+        raise ValueError("must be a string or a list of parts")
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+def as_json_text(arguments: Any) -> Any:
+    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments or "{}"
+
+
+Parts = Annotated[ShortList[Part], BeforeValidator(as_parts, json_schema_input_type=str | list[Part])]
+Arguments = Annotated[str, BeforeValidator(as_json_text)]
+
+
+class Text(NamedTuple):
+    """A message's parts, each with its place in the list at `location`."""
+
+    location: Location
+    parts: Iterable[tuple[int, Part]]
+
+
+class Transcript:
+    def __init__(self, cache_options: Breakpoint, list_name: str = "messages") -> None:
+        self.messages, self.tools = list[Message](), list[Tool]()
+        self.markers = MarkerList(cache_options, list_name)
+        self.origins = {"messages": list_name}
+
+    def add_message(self, role: str, text: Text, **fields: Any) -> None:
+        index, parts = len(self.messages), list(text.parts)
+        if index == MAX_MESSAGES:
+            raise invalid(text.location, f"a conversation may have at most {MAX_MESSAGES:,} messages")
+        texts = [part.read(role, [*text.location, place]) for place, part in parts]
+        if texts and role == "system":
+            texts[0] = _BILLING_HEADER.sub("", texts[0])
+        content, ends = _join(texts)
+        for (place, part), end in zip(parts, ends, strict=True):
+            self.markers.add(part, [*text.location, place], index, end)
+        self.messages.append(
+            {"role": role, "content": content} | {key: value for key, value in fields.items() if value}
+        )
+        self.origins[f"messages[{index}].content"] = path_of(text.location)
+
+    def mark_message(self, marked: Markable, location: Location) -> None:
+        """At the end of the latest message."""
+        self.markers.add(marked, location, len(self.messages) - 1)
+
+    def add_tool(self, tool: Tool, marked: Markable, location: Location) -> None:
+        self.markers.add(marked, location, len(self.tools), is_on_tool=True)
+        self.origins[f"tools[{len(self.tools)}]"] = path_of(location)
+        self.tools.append(tool)
+
+    def add_function(self, function: Json, marked: Markable, location: Location) -> None:
+        """As a chat request would give it, so that the dialects share the cache."""
+        stated = {key: value for key, value in function.items() if value is not None}
+        self.add_tool({"type": "function", "function": stated}, marked, location)
+
+    def checked(self, use: ToolUse, field: str = "tool_choice") -> ToolUse:
+        known = {tool["function"]["name"] for tool in self.tools}
+        for name in use.names or ():
+            if name not in known:
+                raise invalid([field], f"there is no tool named {name[:80]!r}")
+        if use.mode == "required" and not (known if use.names is None else use.names):
+            raise invalid([field], "a call is required, but there is no tool that can be called")
+        return use._replace(mode="none") if use.names == [] else use
+
+
+def _join(parts: Sequence[str]) -> tuple[str, list[int]]:
+    """The text, and where each part ends. A line break goes between parts that would otherwise run together."""
+    pieces, ends, length = list[str](), [], 0
+    for part in parts:
+        if part:
+            runs_on = pieces and not (pieces[-1][-1].isspace() or part[0].isspace())
+            pieces.append("\n" + part if runs_on else part)
+            length += len(pieces[-1])
+        ends.append(length)
+    return "".join(pieces), ends

@@ -1,0 +1,144 @@
+"""Turns one choice's tokens into its output, and ends it at a stop string."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+from preheat.chat.calls import CallReader, CallSyntax, Found
+from preheat.chat.output import Block, Delta, Ending, Kind, Output, ScoredToken
+from preheat.chat.served_model import Tags
+from preheat.chat.stops import StopScanner
+from preheat.engine.messages import Token
+from preheat_model.text.detokenizer import Detokenizer
+from preheat_model.text.tokenizer import Tokenizer
+from preheat_model.text.tools import CALL_CLOSING, CALL_OPENING
+
+Thinking = Literal["possible", "open", "over"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a prompt's replies."""
+
+    tokenizer: Tokenizer
+    think_tags: Tags | None = None
+    thinking: Thinking = "over"
+    """As the prompt leaves it."""
+    call_tags: Tags | None = None
+    call_syntax: CallSyntax | None = None
+    ends_after_one_call: bool = False
+    stops: Sequence[str] = ()
+    min_tokens: int = 0
+    continues_text: bool = False
+    scores_stop_token: bool = False
+    limit: Literal["max_tokens", "context"] = "max_tokens"
+
+
+class OutputParser:
+    """Line breaks around the reasoning belong to the template, which puts them back in the next turn's prompt."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self.output = reading, Output()
+        self._detokenizer = Detokenizer(reading.tokenizer, continues_text=reading.continues_text)
+        self._scanner = StopScanner(reading.stops)
+        self._calls = CallReader(reading.call_syntax) if reading.call_syntax else None
+        self._thinking = reading.thinking
+        self._skips_breaks = reading.thinking == "open" and not reading.continues_text
+        self._held_blanks = ""
+
+    def push(self, token: Token, delta: Delta) -> None:
+        """Add what `token` yields to the output, and to `delta`."""
+        self._delta, output = delta, self.output
+        output.num_tokens += 1
+        is_shown = token.finish_reason != "stop"  # the stop token is billed all the same
+        is_text = self._read(token.token_id) if is_shown else self._reading.scores_stop_token
+        if is_text and token.logprobs:
+            delta.logprobs.append(ScoredToken(token.token_id, token.logprobs))
+            output.logprobs.append(delta.logprobs[-1])
+        if token.finish_reason:
+            self._flush()
+        if ending := self._ending(token):
+            self.end(ending, delta)
+
+    def end(self, ending: Ending, delta: Delta) -> None:
+        self.output.ending = delta.ending = ending
+        self.output.stop_string = self._scanner.found
+
+    def _ending(self, token: Token) -> Ending | None:
+        if self._has_called_enough:
+            return "calls" if token.finish_reason != "length" else self._reading.limit
+        if token.finish_reason == "stop" or self._scanner.found:
+            return "calls" if self.output.calls else "stop_string" if self._scanner.found else "stop"
+        return self._reading.limit if token.finish_reason else None
+
+    @property
+    def _has_called_enough(self) -> bool:
+        return bool(self._reading.ends_after_one_call and self._calls and self._calls.num_calls)
+
+    def _read(self, token_id: int) -> bool:
+        """Whether the token is part of the answer's text."""
+        opening, closing = self._reading.think_tags or (None, None)
+        was_thinking, tags = self._thinking == "open", self._reading.call_tags
+        if token_id == {"possible": opening, "open": closing}.get(self._thinking):
+            self._write(self._detokenizer.flush())
+            self._thinking, self._skips_breaks, self._held_blanks = "over" if was_thinking else "open", True, ""
+        elif self._calls and not was_thinking and token_id in (tags or ()):
+            self._write(self._detokenizer.flush())
+            self._thinking, self._held_blanks = "over", ""
+            self._take(self._calls.push_tag(CALL_OPENING if tags and token_id == tags.opening else CALL_CLOSING))
+        else:
+            self._write(self._detokenizer.push(token_id))
+        if was_thinking or self._thinking == "open":
+            self.output.num_reasoning_tokens += 1
+            return False
+        return not (self._calls and self._calls.is_in_call)
+
+    def _write(self, text: str) -> None:
+        if self._skips_breaks:
+            text = text.lstrip("\n")
+            self._skips_breaks = not text
+        text, self._held_blanks = self._held_blanks + text, ""
+        if self._thinking == "open":
+            body = text.rstrip("\n")
+            self._held_blanks = text[len(body) :]
+            self._add("reasoning", body)
+        elif self._thinking == "possible" and not text.strip():
+            self._held_blanks = text
+        else:
+            self._thinking = "over"
+            self._take(self._calls.push(text) if self._calls else [Found("text", text)])
+
+    def _flush(self) -> None:
+        if self._thinking == "possible":
+            self._thinking = "over"
+        self._write(self._detokenizer.flush())
+        if self._calls:
+            self._take(self._calls.flush())
+        self._add("text", self._scanner.release())
+
+    def _take(self, findings: Iterable[Found]) -> None:
+        for kind, run in groupby(findings, lambda found: found.kind):
+            text = "".join(found.text for found in run)
+            if self._scanner.found or (kind != "arguments" and self._reading.ends_after_one_call and self.output.calls):
+                return
+            if kind == "text":
+                is_too_early = self.output.num_tokens <= self._reading.min_tokens
+                self._add("text", text if is_too_early else self._scanner.push(text))
+            elif kind == "arguments":
+                self._add("call", text)
+            else:
+                self._add("text", self._scanner.release())
+                self.output.blocks.append(Block("call", text))
+                self._delta.pieces.append((self.output.blocks[-1], ""))
+
+    def _add(self, kind: Kind, text: str) -> None:
+        if not text:
+            return
+        blocks, pieces = self.output.blocks, self._delta.pieces
+        if not blocks or blocks[-1].kind != kind:
+            blocks.append(Block(kind))
+        blocks[-1].pieces.append(text)
+        if pieces and pieces[-1][0] is blocks[-1]:
+            text = pieces.pop()[1] + text
+        pieces.append((blocks[-1], text))

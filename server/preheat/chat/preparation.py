@@ -1,0 +1,140 @@
+"""Checks a request against the model, and makes of each prompt a job and a way to read its replies."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from preheat.chat.calls import CallSyntax
+from preheat.chat.grammar import reply_grammar
+from preheat.chat.parser import Reading, Thinking
+from preheat.chat.request import ChatRequest
+from preheat.chat.served_model import ServedModel
+from preheat.engine.messages import Job, ThinkingBudget
+from preheat.errors import ContextLengthError, RequestError
+from preheat_model.errors import PromptTooLongError, TemplateError
+from preheat_model.sampling.params import SamplingParams
+from preheat_model.text.prompt import Conversation, Prompt, RawPrompt
+
+
+class Prepared(NamedTuple):
+    prompt: Prompt
+    job: Job
+    reading: Reading
+
+
+class Preparer:
+    """A long prompt or a large schema takes a while, so use this in a thread."""
+
+    def __init__(self, model: ServedModel, request: ChatRequest, max_context: int) -> None:
+        self._model, self._request, self._max_context = model, request, max_context
+
+    def prepare(self) -> list[Prepared]:
+        request, model = self._request, self._model
+        sampling = self._sampling()
+        self._check_token_ids(request.stop_token_ids, "stop_token_ids")
+        self._check_token_ids(request.banned_token_ids, "logit_bias")
+        banned = set(request.banned_token_ids)
+        if model.call_tags and request.conversation and request.conversation.tools and request.tool_use.mode == "none":
+            banned.add(model.call_tags.opening)
+
+        prepared: list[Prepared] = []
+        for source in request.prompts:
+            prompt = self.render(source)
+            room = self._max_context - len(prompt.token_ids)
+            reading = self._reading(source, prompt, room)
+            grammar = prepared[0].job.grammar if prepared else reply_grammar(request, model, reading)
+            # Under a grammar there comes a point where nothing else can follow.
+            endings = frozenset() if request.ignore_eos and not grammar else model.stop_token_ids
+            job = Job(
+                prompt=prompt.token_ids,
+                max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+                min_tokens=request.min_tokens,
+                sampling=sampling,
+                scope=request.scope,
+                num_choices=request.num_choices,
+                stop_token_ids=endings | frozenset(request.stop_token_ids),
+                banned_token_ids=frozenset(banned),
+                grammar=grammar,
+                thinking_budget=self._thinking_budget(reading.thinking),
+                prompt_logprobs=request.prompt_logprobs,
+            )
+            prepared.append(Prepared(prompt, job, reading))
+        return prepared
+
+    def render(self, source: Conversation | RawPrompt) -> Prompt:
+        if isinstance(source, Conversation):
+            source, path = self._model.with_defaults(source), self._request.origins.get("messages", "messages")
+        else:
+            path = source.path
+            self._check_token_ids(() if isinstance(source.content, str) else source.content, path)
+        try:
+            return self._model.prompts.build(source, owner=self._request.scope, max_tokens=self._max_context - 1)
+        except PromptTooLongError as error:
+            raise ContextLengthError(error, self._max_context, path) from None
+        except TemplateError as error:
+            raise RequestError(str(error), param=path) from None
+
+    def _sampling(self) -> SamplingParams:
+        request = self._request
+        sampling = replace(self._model.sampling_defaults, **{"seed": secrets.randbits(63), **request.sampling})
+        self._check_token_ids(sampling.logit_bias, "logit_bias")
+        if sampling.dry:
+            breaker_ids = frozenset[int]().union(*map(self._model.tokens_holding, request.dry_breakers))
+            sampling = replace(sampling, dry=sampling.dry._replace(breaker_ids=breaker_ids))
+        return sampling
+
+    def _check_token_ids(self, token_ids: Collection[int], path: str) -> None:
+        for token_id in min(token_ids, default=0), max(token_ids, default=0):
+            if not 0 <= token_id < self._model.vocab_size:
+                message = f"{path}: {token_id} is not a token id. They run from 0 to {self._model.vocab_size - 1}."
+                raise RequestError(message, param=path)
+
+    def _reading(self, source: Conversation | RawPrompt, prompt: Prompt, room: int) -> Reading:
+        request, model = self._request, self._model
+        reading = Reading(
+            tokenizer=model.tokenizer,
+            stops=request.stop,
+            min_tokens=request.min_tokens,
+            limit="context" if request.max_tokens is None or request.max_tokens > room else "max_tokens",
+        )
+        if isinstance(source, RawPrompt):
+            return replace(reading, continues_text=True, scores_stop_token=True)
+        continues_text = (
+            bool(prompt.spans) and prompt.spans[-1].stop == len(prompt.text) and source.ending == "open_message"
+        )
+        thinking = self._thinking(prompt, continues_text)
+        reading = replace(reading, think_tags=model.think_tags, thinking=thinking, continues_text=continues_text)
+        if not (names := request.callable_tools.keys()):
+            return reading
+        is_bare = model.writes_bare_calls
+        syntax = CallSyntax(
+            names,
+            opener="brace" if is_bare else "token" if model.call_tags else "text",
+            may_follow_text=not (is_bare or request.answer_format),
+        )
+        is_single = not request.tool_use.is_parallel
+        return replace(
+            reading, call_tags=None if is_bare else model.call_tags, call_syntax=syntax, ends_after_one_call=is_single
+        )
+
+    def _thinking(self, prompt: Prompt, continues_text: bool) -> Thinking:
+        """By the last tag since the prompt's final turn began. Tags in the messages before it do not count."""
+        if (tags := self._model.think_tags) is None:
+            return "over"
+        earlier = [
+            span for span in prompt.spans if not continues_text or span.source.item != prompt.spans[-1].source.item
+        ]
+        first = prompt.count_tokens_before(earlier[-1].stop) if earlier else 0
+        for token_id in reversed(prompt.token_ids[first:]):
+            if token_id in tags:
+                return "open" if token_id == tags.opening else "over"
+            if token_id in self._model.tokenizer.special_ids:
+                break
+        return "over" if continues_text else "possible"
+
+    def _thinking_budget(self, thinking: Thinking) -> ThinkingBudget | None:
+        max_tokens, tags = self._request.thinking_budget, self._model.think_tags
+        if max_tokens is None or tags is None or thinking == "over":
+            return None
+        return ThinkingBudget(max_tokens, None if thinking == "open" else tags.opening, tags.closing)
