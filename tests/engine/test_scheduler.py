@@ -24,7 +24,7 @@ def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap, tmp_p
         "disk": DiskSettings(tmp_path, 40 * 4608, 3600) if seed % 3 == 0 else None,
     }
     sizes = {"max_sequences": rng.choice([2, 8]), "max_tombstones": rng.choice([3, 1000])}
-    simulation = Simulation(rng.choice([9, 12, 20, 60]), overlap=overlap, **tiers, **sizes)
+    simulation = Simulation(rng.choice([9, 12, 20, 60]), overlap=overlap, drafts=seed % 2, **tiers, **sizes)
     stems, cancelled = [[0]], set()
     for _ in range(150):
         action = rng.random()

@@ -108,6 +108,6 @@ def test_a_real_job_interrupts_a_background_job(config):
         await real.next_events()
         supervisor.cancel()
         await engine.stop()
-        return engine.num_background_tokens
+        return engine.counts["preheated_tokens"]
 
     assert asyncio.run(asyncio.wait_for(scenario(), 120)) < 100

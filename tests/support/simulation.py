@@ -9,7 +9,7 @@ import random
 import threading
 import time
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import accumulate
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -24,6 +24,8 @@ from preheat.cache.stores.disk import DiskStore
 from preheat.cache.stores.ram import RamStore
 from preheat.cache.tier import Tier
 from preheat.engine.budget import PrefillBudget
+from preheat.engine.drafts.costs import StepCosts
+from preheat.engine.drafts.drafter import Drafter
 from preheat.engine.loop import StepLoop
 from preheat.engine.messages import Admitted, Answer, Ask, Cancel, Failed, Job, Scored, Submit, Token
 from preheat.engine.scheduler import Limits, Scheduler
@@ -123,6 +125,22 @@ class FixedRate(PrefillBudget):
         """Learns nothing, so that runs repeat."""
 
 
+class FreeDrafts(StepCosts):
+    """Checks every guess, whatever the clock says."""
+
+    def least_chance(self, num_streams):
+        return 0
+
+    def best_count(self, num_streams, chances):
+        return len(chances)
+
+
+def eager_drafter():
+    drafter = Drafter()
+    drafter.costs = FreeDrafts()
+    return drafter
+
+
 class Simulation:
     def __init__(self, num_pages=64, *, overlap=False, max_sequences=8, ram_pages=0, disk=None, **options):
         """`disk` is the `DiskSettings`, if there is to be a disk tier."""
@@ -138,11 +156,13 @@ class Simulation:
             Tier(store, index, self.runner, self.inbox.put, options.get("write_rate", math.inf)) for store in stores
         )
         limits = Limits(max_sequences, 64, options.get("min_tokens", 0))
-        self.scheduler = Scheduler(self.cache, FixedRate(1e6), limits)
+        self.scheduler = Scheduler(
+            self.cache, FixedRate(1e6), limits, eager_drafter() if options.get("drafts") else None
+        )
         self.loop = StepLoop(self.scheduler, self.runner, self.inbox, self._receive)
         self.reuses, self.answers = {}, {}
         self.jobs, self.cached, self.outputs = [], {}, defaultdict(list)
-        self.scores = defaultdict(list)
+        self.scores, self.counts = defaultdict(list), Counter()
         self.finished, self.failed = set(), set()
         self.num_computed_tokens = self.num_preemptions = 0
 
@@ -190,8 +210,9 @@ class Simulation:
         if isinstance(report, Answer):
             self.answers[report.question_id] = report.value
             return
-        self.num_computed_tokens += report.num_computed_tokens
-        self.num_preemptions += report.num_preemptions
+        self.num_computed_tokens += report.counts["computed_tokens"]
+        self.num_preemptions += report.counts["preemptions"]
+        self.counts += report.counts
         for event in report.events:
             match event:
                 case Admitted(job_id, reuse):

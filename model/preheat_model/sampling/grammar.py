@@ -50,6 +50,14 @@ class Matcher:
             self._mend_forced(mask)
         return mask
 
+    def forced_after(self, output: "array[int]") -> "array[int]":
+        self._move_to(output)
+        return array("i", self._matcher.compute_ff_tokens())
+
+    def count_allowed(self, output: "array[int]", following: "array[int]") -> int:
+        self._move_to(output)
+        return self._matcher.validate_tokens(following.tolist())
+
     def _mend_forced(self, mask: Mask) -> None:
         """Text that must follow is tokenized, which can change it: `<|im_end|>` would become that token."""
         place = int(mask.argmax())

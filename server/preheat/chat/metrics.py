@@ -12,9 +12,17 @@ from preheat.cache.prefix_cache import DEVICE, TIER_NAMES
 from preheat.chat.assessment import Assessment
 from preheat.chat.misses import HINTS
 from preheat.engine.client import Engine
+from preheat.engine.messages import Counted
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _OUTCOMES = ("completed", "cancelled", "failed", "refused")
+_WORKER_COUNTS: dict[Counted, str] = {
+    "computed_tokens": "Tokens that went through the model for requests, wrong drafts aside.",
+    "preheated_tokens": "Tokens computed in idle time, and not billed.",
+    "drafted_tokens": "Guessed tokens that a step checked.",
+    "accepted_draft_tokens": "Those that were right.",
+    "preemptions": "Sequences set aside for lack of KV memory.",
+}
 
 
 class Metrics(Collector):
@@ -70,10 +78,8 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("saved_dollars", "What cached tokens would have cost in addition.", dollars(self._saved)),
             ("pin_credit_dollars", "Refunds for pinned tokens that were computed again.", dollars(self._credited)),
-            ("preheated_tokens", "Tokens computed in idle time, and not billed.", engine.num_background_tokens),
             ("cache_hits", "Billed requests with any cached tokens.", self._num_hits),
-            ("computed_tokens", "Tokens that went through the model for requests.", engine.num_computed_tokens),
-            ("preemptions", "Sequences set aside for lack of KV memory.", engine.num_preemptions),
+            *((name, meaning, engine.counts[name]) for name, meaning in _WORKER_COUNTS.items()),
             ("worker_restarts", "Workers that died.", engine.num_restarts),
         ):
             yield CounterMetricFamily(f"preheat_{name}", meaning, value)

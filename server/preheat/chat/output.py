@@ -53,6 +53,7 @@ class Output:
     stop_string: str | None = None
     num_tokens: int = 0
     num_reasoning_tokens: int = 0
+    num_predicted_tokens: int = 0
 
     def joined(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)

@@ -51,6 +51,7 @@ class OutputParser:
         """Add what `token` yields to the output, and to `delta`."""
         self._delta, output = delta, self.output
         output.num_tokens += 1
+        output.num_predicted_tokens += token.was_predicted
         is_shown = token.finish_reason != "stop"  # the stop token is billed all the same
         is_text = self._read(token.token_id) if is_shown else self._reading.scores_stop_token
         if is_text and token.logprobs:

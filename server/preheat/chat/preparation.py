@@ -1,6 +1,7 @@
 """Checks a request against the model, and makes of each prompt a job and a way to read its replies."""
 
 import secrets
+from array import array
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from preheat.errors import ContextLengthError, RequestError
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.sampling.params import SamplingParams
 from preheat_model.text.prompt import Conversation, Prompt, RawPrompt
+
+_LONG_CHARACTERS_PER_TOKEN = 8
 
 
 class Prepared(NamedTuple):
@@ -57,6 +60,7 @@ class Preparer:
                 banned_token_ids=frozenset(banned),
                 grammar=grammar,
                 thinking_budget=self._thinking_budget(reading.thinking),
+                prediction=self._prediction(room),
                 prompt_logprobs=request.prompt_logprobs,
             )
             prepared.append(Prepared(prompt, job, reading))
@@ -83,6 +87,10 @@ class Preparer:
             breaker_ids = frozenset[int]().union(*map(self._model.tokens_holding, request.dry_breakers))
             sampling = replace(sampling, dry=sampling.dry._replace(breaker_ids=breaker_ids))
         return sampling
+
+    def _prediction(self, room: int) -> "array[int] | None":
+        text = self._request.prediction[: _LONG_CHARACTERS_PER_TOKEN * room]  # the rest could not be written
+        return self._model.tokenizer.encode_runs([(text, True)])[0].token_ids if text else None
 
     def _check_token_ids(self, token_ids: Collection[int], path: str) -> None:
         for token_id in min(token_ids, default=0), max(token_ids, default=0):

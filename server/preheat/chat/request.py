@@ -42,6 +42,8 @@ class ChatRequest:
     tool_use: ToolUse = field(default_factory=ToolUse)
     answer_format: Format | None = None
     thinking_budget: int | None = None
+    prediction: str = ""
+    """Text that the reply is expected to repeat much of."""
     prompt_logprobs: int | None = None
     scope: Scope = Scope()
     markers: Sequence[Marker] = ()

@@ -81,6 +81,7 @@ def _worker_config(settings: Settings) -> WorkerConfig:
         threads=settings.threads,
         plain_torch=settings.plain_torch,
         random_weights=settings.random_weights,
+        speculates=not settings.no_speculation,
         max_context=settings.max_context or model.max_context,
         cache=CacheConfig(
             device_bytes=settings.cache_device,

@@ -68,6 +68,7 @@ class Settings(BaseSettings):
     cache_days: float = Field(7, gt=0, le=36_500, description="Days after which an unused, unpinned entry expires.")
     min_cache_tokens: int = Field(0, ge=0, description="Shorter prefixes are neither reused nor pinned.")
     no_preheat: bool = Field(False, description="Do not use idle time to prepare for a conversation's next turn.")
+    no_speculation: bool = Field(False, description="Do not guess ahead. The output is the same, only slower.")
     plain_torch: bool = Field(False, description="Use the slow reference back end instead of the tuned kernels.")
     random_weights: bool = Field(False, description="Make up the weights instead of loading them, for benchmarks.")
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 import pickle
 import sys
+from collections import Counter
 from typing import Any, Literal
 
 from preheat.engine.messages import (
@@ -14,6 +15,7 @@ from preheat.engine.messages import (
     Answer,
     Ask,
     Cancel,
+    Counted,
     Erase,
     Failed,
     Job,
@@ -82,7 +84,7 @@ class Engine:
         self.state: State = "starting"
         self.info: Ready | None = None
         self.load = Load()
-        self.num_computed_tokens = self.num_background_tokens = self.num_preemptions = self.num_restarts = 0
+        self.counts, self.num_restarts = Counter[Counted](), 0
 
     @property
     def num_jobs(self) -> int:
@@ -194,9 +196,7 @@ class Engine:
 
     def _route(self, report: Report) -> None:
         self.load = report.load
-        self.num_computed_tokens += report.num_computed_tokens
-        self.num_background_tokens += report.num_background_tokens
-        self.num_preemptions += report.num_preemptions
+        self.counts.update(report.counts)
         for event in report.events:
             if ticket := self._tickets.get(event.job_id):
                 ticket.deliver(_error_of(event) if isinstance(event, Failed) else event)

@@ -9,9 +9,11 @@ from preheat.cache.stores.disk import DiskStore
 from preheat.cache.tier import Post
 from preheat.engine.budget import PrefillBudget
 from preheat.engine.cache_setup import count_pages, open_cache, require_memory
+from preheat.engine.drafts.drafter import Drafter
 from preheat.engine.messages import Ready, WorkerConfig
 from preheat.engine.runner import Runner
-from preheat.engine.scheduler import Limits, Scheduler, Step
+from preheat.engine.scheduler import Limits, Scheduler
+from preheat.engine.step import Step
 from preheat_model.backends.base import Backend
 from preheat_model.backends.choose import choose_backend
 from preheat_model.batch import PAGE_SIZE, Chunk
@@ -42,7 +44,9 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
 
     cache = open_cache(config.cache, backend, num_pages, model_key(backend, weights_digest.result()), post)
     limits = Limits(backend.max_logit_rows, backend.max_step_tokens, config.cache.min_tokens)
-    scheduler = Scheduler(cache, PrefillBudget(model.attention_break_even), limits)
+    scheduler = Scheduler(
+        cache, PrefillBudget(model.attention_break_even), limits, Drafter() if config.speculates else None
+    )
     capacity = (
         dict.fromkeys(TIER_NAMES, 0) | {DEVICE: num_pages} | {t.name: t.store.capacity_pages for t in cache.tiers}
     )

@@ -23,7 +23,8 @@ from preheat.engine.messages import (
     Submit,
 )
 from preheat.engine.runner import Runner
-from preheat.engine.scheduler import Scheduler, Step
+from preheat.engine.scheduler import Scheduler
+from preheat.engine.step import Step
 from preheat_model.errors import first_line
 from preheat_model.sampling.grammar import Matcher
 from preheat_model.sampling.sampler import Samples
@@ -68,7 +69,7 @@ class StepLoop:
             self._started_at = time.perf_counter()
         current, self._in_flight = self._in_flight or self._launch(), None
         if current:
-            if self._runner.is_asynchronous and self._scheduler.can_plan_ahead():
+            if self._runner.is_asynchronous and self._scheduler.can_plan_ahead(current[0]):
                 self._in_flight = self._launch()
             step, samples = current[0], current[1].read()
             now = time.perf_counter()

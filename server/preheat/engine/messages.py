@@ -3,6 +3,7 @@
 import math
 import pickle
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ HEADER_BYTES = 8
 EXIT_SECONDS = 20
 """How long a worker whose input has closed may take to write its cache to disk."""
 FinishReason = Literal["stop", "length"]
+Counted = Literal["computed_tokens", "preheated_tokens", "drafted_tokens", "accepted_draft_tokens", "preemptions"]
 
 
 def frame(message: object) -> bytes:
@@ -51,6 +53,7 @@ class WorkerConfig:
     threads: int | None = None
     plain_torch: bool = False
     random_weights: bool = False
+    speculates: bool = True
     cache: CacheConfig = field(default_factory=CacheConfig)
 
 
@@ -75,6 +78,7 @@ class Job:
     banned_token_ids: frozenset[int] = frozenset()
     grammar: str | None = None
     thinking_budget: ThinkingBudget | None = None
+    prediction: "array[int] | None" = None
     prompt_logprobs: int | None = None
     """Score the prompt's tokens, with so many rivals each. Stored KV gives no logits, so none is reused."""
     is_background: bool = False
@@ -184,6 +188,7 @@ class Token(NamedTuple):
     token_id: int
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
+    was_predicted: bool = False
 
 
 class Failed(NamedTuple):
@@ -208,7 +213,5 @@ class Load(NamedTuple):
 class Report(NamedTuple):
     events: list[Event]
     load: Load
-    num_computed_tokens: int
-    """Tokens that went through the model since the last report, those of background jobs aside."""
-    num_background_tokens: int
-    num_preemptions: int
+    counts: Counter[Counted]
+    """Since the last report."""

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from preheat.engine.scheduler import Step
+from preheat.engine.step import Step
 from preheat_model.batch import Batch
 from preheat_model.decoder import Decoder
 from preheat_model.sampling.grammar import GrammarCompiler, Mask, Matcher

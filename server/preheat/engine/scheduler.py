@@ -3,25 +3,23 @@
 `plan` may be called once more before the last step is committed, where `can_plan_ahead` says so.
 """
 
-from array import array
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from preheat.cache.keys import Selection
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.engine.admission import Admission
 from preheat.engine.budget import PrefillBudget
-from preheat.engine.messages import Event, Failed, Job, Load, Prefilled, Report, Scored, Token
+from preheat.engine.drafts.costs import Observed
+from preheat.engine.drafts.drafter import NO_DRAFT, Draft, Drafter
+from preheat.engine.messages import Counted, Event, Failed, Job, Load, Prefilled, Report, Scored, Token
 from preheat.engine.sequence import JobState, Sequence
+from preheat.engine.step import Step
 from preheat_model.batch import PAGE_SIZE, Chunk
 from preheat_model.sampling.grammar import Matcher
-from preheat_model.sampling.params import Draw, Sample, SamplingParams
-
-# A chunk that ends before its prompt does still gets logits, so that only finite KV is published.
-_CHECK_ONLY = Draw(SamplingParams(temperature=0), 0, 0, array("i"), 0)
+from preheat_model.sampling.params import Sample
 
 
 class Limits(NamedTuple):
@@ -32,27 +30,17 @@ class Limits(NamedTuple):
     min_cached_tokens: int = 0
 
 
-@dataclass
-class Step:
-    """`sequences` and `chunks` run in parallel. There is a draw for each row of logits."""
-
-    sequences: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
-    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
-    carried: list[tuple[int, int]] = field(default_factory=list)
-    """(place in `token_ids`, row of the last step) for inputs that the last step has yet to draw."""
-    spent_budget: bool = False
-
-
 class Scheduler:
-    def __init__(self, cache: PrefixCache, budget: PrefillBudget, limits: Limits) -> None:
+    def __init__(
+        self, cache: PrefixCache, budget: PrefillBudget, limits: Limits, drafter: Drafter | None = None
+    ) -> None:
+        self._drafter = drafter
         self.cache, self.pool, self.budget, self._limits = cache, cache.pool, budget, limits
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._jobs: dict[int, JobState] = {}
         self._events: list[Event] = []
-        self._num_computed_tokens = self._num_background_tokens = self._num_preemptions = 0
+        self._counts = Counter[Counted]()
         self.admission = Admission(cache, budget.seconds, self._events.append, limits.min_cached_tokens)
 
     def submit(self, job_id: int, job: Job, grammar: Future[Matcher] | None = None) -> None:
@@ -79,12 +67,17 @@ class Scheduler:
     def erase(self, selection: Selection) -> list[Future[None]]:
         for state in self._jobs.values():
             state.is_erased |= selection.covers(state.job.scope.owner)
+        if self._drafter:
+            self._drafter.earlier_outputs.erase(selection)
         return self.cache.erase(selection)
 
-    def can_plan_ahead(self) -> bool:
-        """Not if a draw needs the token in flight on the host, or if someone might have to be preempted."""
-        has_room = self.pool.num_available >= len(self.running)
-        return has_room and not any(sequence.job.needs_history for sequence in self.running)
+    def can_plan_ahead(self, in_flight: Step) -> bool:
+        """Not if a draw or a draft needs the token in flight on the host, or if someone might have to be preempted."""
+        if in_flight.drafts or self.pool.num_available < len(self.running):
+            return False
+        if any(sequence.job.needs_history for sequence in self.running):
+            return False
+        return not (in_flight.only_decodes and self._propose(self.running))
 
     def plan(self) -> Step | None:
         if self._make_room():
@@ -98,53 +91,42 @@ class Scheduler:
         ]
         if not grants:
             return None
-        step = Step()
+        step = Step(only_decodes=not behind)
         step.spent_budget = sum(count for _, count in grants) < sum(s.num_tokens_behind for s in streams + behind)
+        may_draft = step.only_decodes and not any(stream.num_pending_tokens for stream in streams)
+        drafts = self._propose(streams) if may_draft else {}
         spare_rows = self._limits.max_sequences - len(grants)
         for sequence, num_tokens in grants:
-            if sequence.state.is_scoring:
+            if sequence.state.is_scoring and num_tokens > 1:
                 num_tokens = min(num_tokens, 1 + spare_rows)
                 spare_rows -= num_tokens - 1
                 step.spent_budget = False  # all those logits would spoil the measure
-            self._add_chunk(step, sequence, num_tokens)
+            step.add(sequence, num_tokens, self._with_room(sequence, drafts.get(sequence, NO_DRAFT)))
         return step
 
     def commit(self, step: Step, samples: list[Sample], seconds: float) -> None:
         if step.spent_budget:
             work = sum(self.budget.work(chunk.start, chunk.stop - chunk.start) for chunk in step.chunks)
             self.budget.observe(work, seconds)
+        num_drafted = sum(len(draft.token_ids) for draft in step.drafts.values())
+        self._counts["drafted_tokens"] += num_drafted
+        if self._drafter:
+            self._drafter.costs.observe(Observed(len(step.chunks), num_drafted, seconds) if step.only_decodes else None)
         unread = iter(samples)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-            results, job_id = list(islice(unread, chunk.num_logits)), sequence.state.job_id
-            if sequence.job.is_background:
-                self._num_background_tokens += chunk.stop - chunk.start
-            else:
-                self._num_computed_tokens += chunk.stop - chunk.start
-            if sequence.lease is None:  # it ended while the step was in flight
-                continue
-            if not all(sample.is_finite for sample in results):
-                self.fail(Failed(job_id, "not_finite", "The model's output is not a finite number."))
-                continue
-            if sequence.matcher and (failure := sequence.matcher.failure):
-                self.fail(Failed(job_id, "grammar", str(failure)))
-                continue
-            if sequence.state.is_scoring:
-                self._report_scores(sequence.state, chunk, results)
-            sequence.num_computed_tokens = chunk.stop
-            # Others may be waiting for a prompt's last token. Output can wait for its page to fill.
-            if chunk.start < len(sequence.job.prompt) or chunk.stop - chunk.start > 1 or chunk.stop % PAGE_SIZE == 0:
-                self.pool.publish(sequence.lease, sequence.token_ids, chunk.stop)
-            if chunk.stop == len(sequence.token_ids):
-                self._accept(sequence, results[-1])
+            results, draft = list(islice(unread, chunk.num_logits)), step.drafts.get(sequence, NO_DRAFT)
+            stop = chunk.stop - len(draft.token_ids)
+            self._counts["preheated_tokens" if sequence.job.is_background else "computed_tokens"] += stop - chunk.start
+            if sequence.lease and self._is_sound(sequence, results, draft):  # it may have ended during the step
+                self._advance(sequence, chunk._replace(stop=stop), results, draft)
 
     def take_report(self) -> Report:
         pool = self.pool
         active, stored = ((pool.num_pages - count) * PAGE_SIZE for count in (pool.num_available, pool.num_free))
         load = Load(len(self.running), len(self.waiting), active, stored)
-        counts = (self._num_computed_tokens, self._num_background_tokens, self._num_preemptions)
-        report = Report(self._events[:], load, *counts)
+        report = Report(self._events[:], load, self._counts)
         self._events.clear()
-        self._num_computed_tokens = self._num_background_tokens = self._num_preemptions = 0
+        self._counts = Counter()
         return report
 
     def _make_room(self) -> bool:
@@ -156,7 +138,7 @@ class Scheduler:
                 victim = next(other for other in reversed(self.running) if not other.is_loading)
                 self._release(victim)
                 self.waiting.appendleft(victim)
-                self._num_preemptions += 1
+                self._counts["preemptions"] += 1
         return len(self.running) == count or not self.running
 
     def _admit(self) -> None:
@@ -172,25 +154,46 @@ class Scheduler:
             (self.running if sequence.lease else passed_over).append(self.waiting.popleft())
         self.waiting.extendleft(reversed(passed_over))
 
-    def _add_chunk(self, step: Step, sequence: Sequence, num_tokens: int) -> None:
+    def _propose(self, streams: list[Sequence]) -> dict[Sequence, Draft]:
+        return (
+            self._drafter.propose(streams, self._limits.max_sequences - len(streams))
+            if self._drafter and streams
+            else {}
+        )
+
+    def _with_room(self, sequence: Sequence, draft: Draft) -> Draft:
+        """A draft must not bring anyone nearer to being preempted."""
         assert sequence.lease
-        start, stop = sequence.num_scheduled_tokens, sequence.num_scheduled_tokens + num_tokens
-        step.token_ids += sequence.token_ids[start:stop]
-        if sequence.num_pending_tokens:
-            step.carried.append((len(step.token_ids), sequence.pending_row))
-            step.token_ids.append(0)
-        first_row = len(step.draws)
+        if not draft.token_ids or self.pool.num_available <= len(self.running) + 1:
+            return NO_DRAFT
+        return draft if self.pool.grow(sequence.lease, len(sequence.token_ids) + len(draft.token_ids)) else NO_DRAFT
+
+    def _is_sound(self, sequence: Sequence, results: list[Sample], draft: Draft) -> bool:
+        job_id, is_finite = sequence.state.job_id, all(sample.is_finite for sample in results)
+        if sequence.matcher and (failure := sequence.matcher.failure):
+            self.fail(Failed(job_id, "grammar", str(failure)))
+        elif not is_finite and draft.token_ids:  # the draft may be to blame, so the token runs again without
+            sequence.shuns_drafts, sequence.num_pending_tokens = True, 0
+            sequence.num_scheduled_tokens = sequence.num_computed_tokens
+        elif not is_finite:
+            self.fail(Failed(job_id, "not_finite", "The model's output is not a finite number."))
+        return is_finite and sequence.lease is not None
+
+    def _advance(self, sequence: Sequence, chunk: Chunk, results: list[Sample], draft: Draft) -> None:
+        """`chunk` is without its draft."""
+        assert sequence.lease
         if sequence.state.is_scoring:
-            step.draws += map(sequence.score_at, range(start + 1, min(stop + 1, len(sequence.job.prompt))))
-        if stop == sequence.num_known_tokens and sequence.job.max_tokens > 0:
-            sequence.num_pending_tokens += 1
-            sequence.pending_row = len(step.draws)
-            step.draws.append(sequence.draw_at(stop))
-        elif stop >= len(sequence.job.prompt) or not sequence.state.is_scoring:
-            step.draws.append(_CHECK_ONLY)
-        step.sequences.append(sequence)
-        step.chunks.append(Chunk(start, stop, sequence.lease.pages, len(step.draws) - first_row))
-        sequence.num_scheduled_tokens = stop
+            self._report_scores(sequence.state, chunk, results)
+        sequence.num_computed_tokens = chunk.stop
+        is_done = chunk.stop == len(sequence.token_ids) and self._accept(
+            sequence, results[-1 - len(draft.token_ids) :], draft
+        )
+        # Others may be waiting for a prompt's last token. Output can wait for its page to fill.
+        has_filled_page = sequence.num_computed_tokens // PAGE_SIZE > chunk.start // PAGE_SIZE
+        if chunk.start < len(sequence.job.prompt) or chunk.stop - chunk.start > 1 or has_filled_page:
+            self.pool.publish(sequence.lease, sequence.token_ids, sequence.num_computed_tokens)
+        if is_done:
+            self._end(sequence)
 
     def _report_scores(self, state: JobState, chunk: Chunk, results: list[Sample]) -> None:
         """A sequence that was preempted may score some tokens a second time."""
@@ -198,24 +201,32 @@ class Scheduler:
         state.num_scored_tokens += len(news)
         self._events.append(Scored(state.job_id, [sample.logprobs for sample in news if sample.logprobs]))
 
-    def _accept(self, sequence: Sequence, sample: Sample) -> None:
+    def _accept(self, sequence: Sequence, samples: list[Sample], draft: Draft) -> bool:
+        """Take the first sample, and one more for each that agrees with the draft. True if that ends the sequence."""
+        job_id = sequence.state.job_id
         if not sequence.job.max_tokens:
-            self._events.append(Prefilled(sequence.state.job_id))
-            self._end(sequence)
-            return
+            self._events.append(Prefilled(job_id))
+            return True
         sequence.num_pending_tokens -= 1
-        finish_reason = sequence.accept(sample)
-        self._events.append(
-            Token(sequence.state.job_id, sequence.choice, sample.token_id, sample.logprobs, finish_reason)
-        )
-        if finish_reason:
-            self._end(sequence)
+        for sample, guessed in zip_longest(samples, draft.token_ids):
+            finish_reason, is_right = sequence.accept(sample), sample.token_id == guessed
+            was_predicted = is_right and draft.is_prediction
+            self._events.append(
+                Token(job_id, sequence.choice, sample.token_id, sample.logprobs, finish_reason, was_predicted)
+            )
+            if finish_reason or not is_right:
+                break
+            sequence.num_computed_tokens = sequence.num_scheduled_tokens = len(sequence.token_ids)
+            self._counts.update(("computed_tokens", "accepted_draft_tokens"))
+        return finish_reason is not None
 
     def _end(self, sequence: Sequence) -> None:
         if sequence.lease:
             self._release(sequence)
         else:
             self.waiting.remove(sequence)
+        if self._drafter:
+            self._drafter.retire(sequence)
         sequence.state.sequences.remove(sequence)
         if not sequence.state.sequences:
             del self._jobs[sequence.state.job_id]

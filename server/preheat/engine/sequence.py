@@ -57,6 +57,7 @@ class Sequence:
     """Another sequence that is computing our first tokens, and how many."""
     matcher: Matcher | None = None
     excess_surprise: float = 0.0
+    shuns_drafts: bool = False
 
     @property
     def job(self) -> Job:
@@ -65,6 +66,20 @@ class Sequence:
     @property
     def num_known_tokens(self) -> int:
         return len(self.token_ids) + self.num_pending_tokens
+
+    @property
+    def output(self) -> "array[int]":
+        return self.token_ids[len(self.job.prompt) :]
+
+    @property
+    def num_tokens_left(self) -> int:
+        return self.job.max_tokens - (len(self.token_ids) - len(self.job.prompt))
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Mirostat cannot prepare a draw before it has the result of the last one."""
+        has_begun = len(self.token_ids) > len(self.job.prompt)
+        return has_begun and not self.shuns_drafts and self.job.sampling.mirostat_tau is None
 
     @property
     def num_tokens_behind(self) -> int:
@@ -85,7 +100,8 @@ class Sequence:
         """Those whose logits it does not need. The last token always runs."""
         return self.token_ids[: self.state.num_scored_tokens if self.state.is_scoring else -1]
 
-    def draw_at(self, position: int) -> Draw:
+    def draw_at(self, position: int, history: "array[int]") -> Draw:
+        """`history` is its tokens, followed by any draft."""
         job = self.job
         if job.grammar and self.matcher is None:
             assert self.state.grammar
@@ -93,8 +109,10 @@ class Sequence:
         banned = job.banned_token_ids
         if position - len(job.prompt) < job.min_tokens:
             banned |= job.stop_token_ids
-        place = (self.choice, position, self.token_ids, len(job.prompt))
-        return Draw(job.sampling, *place, self._forced_at(position), banned, self.matcher, self.excess_surprise)
+        place = (self.choice, position, history, len(job.prompt))
+        return Draw(
+            job.sampling, *place, self._forced_at(position, history), banned, self.matcher, self.excess_surprise
+        )
 
     def score_at(self, position: int) -> Draw:
         params = SamplingParams(top_logprobs=self.job.prompt_logprobs)
@@ -105,16 +123,16 @@ class Sequence:
         self.excess_surprise = sample.excess_surprise
         if sample.token_id in self.job.stop_token_ids:
             return "stop"
-        return "length" if len(self.token_ids) - len(self.job.prompt) >= self.job.max_tokens else None
+        return None if self.num_tokens_left else "length"
 
-    def _forced_at(self, position: int) -> int | None:
+    def _forced_at(self, position: int, history: "array[int]") -> int | None:
         if (budget := self.job.thinking_budget) is None:
             return None
         start = len(self.job.prompt)
         if budget.opening is not None:
-            lead = self.token_ids[start : min(start + _OPENING_WITHIN, position)]
+            lead = history[start : min(start + _OPENING_WITHIN, position)]
             if budget.opening not in lead:
                 return None
             start += lead.index(budget.opening) + 1
-        is_spent = position - start == budget.max_tokens and budget.closing not in self.token_ids[start:position]
+        is_spent = position - start == budget.max_tokens and budget.closing not in history[start:position]
         return budget.closing if is_spent else None

@@ -6,6 +6,7 @@ from preheat.api.body import Json
 from preheat.api.openai.chat_request import ChatBody
 from preheat.api.openai.choices import FINISH_REASONS, ChoicesReply
 from preheat.api.openai.logprobs import token_logprobs
+from preheat.chat.assessment import Assessment
 from preheat.chat.completion import Completion
 from preheat.chat.output import Block, Delta, Ending, Output, ScoredToken, call_entry
 from preheat.chat.served_model import ServedModel
@@ -27,6 +28,14 @@ class ChatReply(ChoicesReply):
                 message["function_call"] = message.pop("tool_calls")[0]["function"]
         scores, reason = self._logprobs(output.logprobs), self._finish_reason(output.ending)
         return {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
+
+    def receipt(self, assessment: Assessment) -> Json:
+        receipt = super().receipt(assessment)
+        if self._body.prediction:  # OpenAI's second count is of wrong tokens that it bills, and none are billed here
+            accepted = sum(output.num_predicted_tokens for output in self.completion.outputs)
+            counts = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": 0}
+            receipt["usage"]["completion_tokens_details"] |= counts
+        return receipt
 
     def openings(self) -> list[Json]:
         return [_choice(index, {"role": "assistant", "content": ""}) for index in range(self._body.n)]

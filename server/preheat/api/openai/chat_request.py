@@ -60,6 +60,10 @@ class ReasoningOptions(WireModel):
     max_tokens: int | None = None
 
 
+class Prediction(WireModel):
+    content: Parts = []
+
+
 class ChatBody(ChoicesBody, ConversationBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     continue_final_message: bool = False
@@ -74,6 +78,7 @@ class ChatBody(ChoicesBody, ConversationBody):
 
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
+    prediction: Prediction | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -106,6 +111,7 @@ class ChatBody(ChoicesBody, ConversationBody):
             **self.choice_options(tenant, self.top_logprobs if self.logprobs else None),
             **self.conversation_options(transcript, reasoning, self._ending()),
             tool_use=tool_use,
+            prediction="".join(part.text or "" for part in self.prediction.content) if self.prediction else "",
         )
 
     def _ending(self) -> Ending:

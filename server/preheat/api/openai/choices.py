@@ -68,9 +68,12 @@ class ChoicesReply(Reply):
     def openings(self) -> list[Json]:
         return []
 
+    def receipt(self, assessment: Assessment) -> Json:
+        return completion_receipt(assessment)
+
     def whole(self, assessment: Assessment) -> Json:
         choices = [self.whole_choice(*numbered) for numbered in enumerate(self.completion.outputs)]
-        return self._envelope | {"choices": choices} | completion_receipt(assessment)
+        return self._envelope | {"choices": choices} | self.receipt(assessment)
 
     async def events(self) -> AsyncIterator[list[Json]]:
         envelope = self._envelope | ({"usage": None} if self._streams_usage else {})
@@ -79,7 +82,7 @@ class ChoicesReply(Reply):
             yield [envelope | {"choices": [choice]} for delta in deltas for choice in self.changes(delta)]
         assessment = await self.completion.settle()
         if self._streams_usage:
-            yield [envelope | {"choices": []} | completion_receipt(assessment)]
+            yield [envelope | {"choices": []} | self.receipt(assessment)]
 
     def failure(self, error: RequestError) -> Json:
         return openai_error(error)

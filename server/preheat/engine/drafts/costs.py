@@ -1,0 +1,86 @@
+"""What drafted tokens add to a step, learned from steps that follow one another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_MARGIN = 1.15  # a token must be worth this much more than it seems to cost
+_MAX_TRIES = 40
+_PROBING_SHARE = 0.005  # of the time
+_PRIOR_TOKENS = 5  # until measured, reading the weights is taken to cost as much as this many tokens
+
+
+class Observed(NamedTuple):
+    num_streams: int
+    num_drafted: int
+    seconds: float
+
+
+@dataclass(eq=False)
+class _Estimate:
+    seconds: float
+    tries: int = 1
+
+    def correct(self, error: float, step_seconds: float) -> None:
+        """The longer it has stood, the less it is moved by one step, which may have lost its core."""
+        self.tries = min(self.tries + 1, _MAX_TRIES)
+        bound = self.seconds + step_seconds * 12 / self.tries
+        self.seconds = max(self.seconds + max(-bound, min(error, bound)) / self.tries, step_seconds / 500)
+
+
+class StepCosts:
+    """The first drafted token has a cost of its own, since it takes a GPU out of its stride. Then 2, 3 to 4, 5 to 8…"""
+
+    def __init__(self) -> None:
+        self._estimates: dict[tuple[int, int], _Estimate] = {}
+        self._last: Observed | None = None
+        self._plain_seconds = self._seconds_since_draft = 0.0
+
+    def observe(self, step: Observed | None) -> None:
+        """None for a step that did more than decode."""
+        last, self._last = self._last, step
+        if step is None:
+            return
+        num_streams, num_drafted, seconds = step
+        self._seconds_since_draft = 0 if num_drafted else self._seconds_since_draft + seconds
+        if last is None or last.num_streams != num_streams:
+            self._plain_seconds = seconds / (1 + num_drafted / (num_streams + _PRIOR_TOKENS))
+            return
+        fewer, more = sorted((last, step))
+        if between := self._for_tokens(num_streams, fewer.num_drafted, more.num_drafted):
+            error = more.seconds - fewer.seconds - sum(estimate.seconds for estimate in between)
+            for estimate in set(between):
+                estimate.correct(error / len(between), self._plain_seconds)
+        plain = seconds - sum(estimate.seconds for estimate in self._for_tokens(num_streams, 0, num_drafted))
+        pace = 1 / (4 + 4 * num_drafted)  # the more is subtracted, the less is known
+        self._plain_seconds += pace * (max(seconds / 8, min(plain, 2 * self._plain_seconds)) - self._plain_seconds)
+
+    def least_chance(self, num_streams: int) -> float:
+        """No token that is less likely can pay."""
+        if not self._plain_seconds:
+            return 1
+        cheapest = min(estimate.seconds for estimate in self._for_tokens(num_streams, 0, 2))
+        return min(cheapest * num_streams / self._plain_seconds, 0.6)
+
+    def best_count(self, num_streams: int, chances: Sequence[float]) -> int:
+        """How many of these tokens, likeliest first, give the most tokens in a second."""
+        if not (self._plain_seconds and chances):
+            return 0
+        tokens, seconds, estimates = (
+            float(num_streams),
+            self._plain_seconds,
+            self._for_tokens(num_streams, 0, len(chances)),
+        )
+        best_rate, best_count = tokens / seconds, 0
+        for count, (chance, estimate) in enumerate(zip(chances, estimates, strict=True), 1):
+            tokens, seconds = tokens + chance, seconds + _MARGIN * estimate.seconds
+            if tokens / seconds > best_rate:
+                best_rate, best_count = tokens / seconds, count
+        may_probe = self._seconds_since_draft * _PROBING_SHARE > estimates[0].seconds  # only drafts measure the costs
+        return best_count or int(may_probe)
+
+    def _for_tokens(self, num_streams: int, start: int, stop: int) -> list[_Estimate]:
+        keys = [(num_streams.bit_length(), index.bit_length()) for index in range(start, stop)]
+        for key in set(keys) - self._estimates.keys():
+            self._estimates[key] = _Estimate(self._plain_seconds / (num_streams + _PRIOR_TOKENS))
+        return [self._estimates[key] for key in keys]

@@ -1,0 +1,65 @@
+"""Decides which guesses a step checks."""
+
+from array import array
+from collections import Counter
+from typing import NamedTuple
+
+from preheat.engine.drafts.costs import StepCosts
+from preheat.engine.drafts.guesses import Guesser, Odds
+from preheat.engine.drafts.recall import LONGEST_MATCH, EarlierOutputs
+from preheat.engine.sequence import Sequence
+
+_SEARCHES_PER_STEP = 4
+
+
+class Draft(NamedTuple):
+    token_ids: "array[int]"
+    is_prediction: bool = False
+    """Whether it comes from the text that the caller predicted."""
+
+
+NO_DRAFT = Draft(array("i"))
+
+
+class Drafter:
+    def __init__(self) -> None:
+        self.costs, self.earlier_outputs = StepCosts(), EarlierOutputs()
+        self._odds = {is_greedy: Odds() for is_greedy in (False, True)}
+        self._guessers: dict[Sequence, Guesser] = {}
+
+    def propose(self, streams: list[Sequence], max_tokens: int) -> dict[Sequence, Draft]:
+        least = self.costs.least_chance(len(streams))
+        offers = [(chance, stream) for stream in streams for chance in self._chances(stream, len(streams), least)]
+        offers.sort(key=lambda offer: -offer[0])
+        count = self.costs.best_count(len(streams), [chance for chance, _ in offers[:max_tokens]])
+        return {stream: self._draft(stream, n) for stream, n in Counter(stream for _, stream in offers[:count]).items()}
+
+    def retire(self, sequence: Sequence) -> None:
+        self._guessers.pop(sequence, None)
+        prompt_length = len(sequence.job.prompt)
+        if len(sequence.token_ids) > prompt_length and not sequence.state.is_erased:
+            self.earlier_outputs.add(sequence.owner, sequence.token_ids[max(prompt_length - LONGEST_MATCH, 0) :])
+
+    def _chances(self, sequence: Sequence, num_streams: int, least: float) -> list[float]:
+        if not sequence.takes_drafts:
+            return []
+        if (guesser := self._guessers.get(sequence)) is None:
+            guesser = self._guessers[sequence] = Guesser(sequence.job, self._odds[sequence.job.sampling.plan.is_greedy])
+        if guesser.pause:  # in a large batch only long matches pay, and those can be found late
+            guesser.pause -= 1
+            return []
+        guesser.catch_up(sequence.token_ids)
+        if not guesser.is_following:
+            forced = sequence.matcher.forced_after(sequence.output) if sequence.matcher else NO_DRAFT.token_ids
+            guesser.search(self.earlier_outputs.of(sequence.owner), forced)
+        chances = guesser.chances(least)[: sequence.num_tokens_left - 1]
+        guesser.pause = 0 if chances else num_streams // _SEARCHES_PER_STEP
+        return chances
+
+    def _draft(self, sequence: Sequence, count: int) -> Draft:
+        guesser = self._guessers[sequence]
+        token_ids = guesser.tokens(count)
+        del token_ids[next((i for i, each in enumerate(token_ids) if each in sequence.job.stop_token_ids), count) :]
+        if sequence.matcher:
+            del token_ids[sequence.matcher.count_allowed(sequence.output, token_ids) :]
+        return Draft(token_ids, bool(guesser.guess and guesser.guess.source == "prediction"))

@@ -1,0 +1,103 @@
+"""One sequence's best guess at its next tokens, with the chance that each is right."""
+
+from array import array
+from typing import Literal, NamedTuple
+
+from preheat.engine.drafts.recall import BOUNDARY, LONGEST_MATCH, as_text, as_tokens, longest_match
+from preheat.engine.messages import Job
+
+MAX_DRAFT_TOKENS = 15
+Source = Literal["context", "outputs", "prediction", "grammar"]
+
+_LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, 6, 6, *[7] * (LONGEST_MATCH - 12), 8)
+_PRIOR_TRIES, _MAX_TRIES = 8, 300
+_TRUSTED_LENGTH = 6  # a match this long is followed without looking for a better one
+
+
+class Odds:
+    """How often the token after a match has been right, by the match's source and length."""
+
+    def __init__(self) -> None:
+        self._records: dict[tuple[Source, int], list[float]] = {}
+
+    def record(self, source: Source, length: int) -> list[float]:
+        """[chance, tries]"""
+        key = source, _LENGTH_CLASSES[min(length, LONGEST_MATCH)]
+        if key not in self._records:
+            self._records[key] = [0.95 if source == "grammar" else length / (length + 3), _PRIOR_TRIES]
+        return self._records[key]
+
+    def learn(self, source: Source, length: int, was_right: bool) -> None:
+        record = self.record(source, length)
+        record[1] = min(record[1] + 1, _MAX_TRIES)
+        record[0] += (was_right - record[0]) / record[1]
+
+
+class Guess(NamedTuple):
+    source: Source
+    length: int
+    """Of the match."""
+    corpus: str
+    start: int
+
+    @property
+    def text(self) -> str:
+        return self.corpus[self.start : self.start + MAX_DRAFT_TOKENS].partition(BOUNDARY)[0]
+
+
+class Guesser:
+    """It learns from every guess, whether or not a step had room to check it."""
+
+    def __init__(self, job: Job, odds: Odds) -> None:
+        self._odds, self._context = odds, as_text(job.prompt)
+        # Behind the prompt's ending, a prediction matches from its first token.
+        self._prediction = self._context[-LONGEST_MATCH:] + as_text(job.prediction) if job.prediction else ""
+        self._num_right = self._num_expected = 0.0
+        self.guess: Guess | None = None
+        self.pause = 0
+
+    def catch_up(self, token_ids: "array[int]") -> None:
+        news = as_text(token_ids[len(self._context) :])
+        self._context += news
+        for character in news:
+            if not (guess := self.guess):
+                break
+            is_right = guess.corpus.startswith(character, guess.start)
+            self._num_right = 0.95 * self._num_right + is_right
+            self._num_expected = 0.95 * self._num_expected + self._odds.record(guess.source, guess.length)[0]
+            self._odds.learn(guess.source, guess.length, is_right)
+            goes_on = is_right and guess.corpus[guess.start + 1 : guess.start + 2].strip(BOUNDARY)
+            self.guess = Guess(guess.source, guess.length + 1, guess.corpus, guess.start + 1) if goes_on else None
+
+    @property
+    def is_following(self) -> bool:
+        return self.guess is not None and self.guess.length >= _TRUSTED_LENGTH
+
+    def search(self, earlier_outputs: str, forced: "array[int]") -> None:
+        """`forced` is what a grammar leaves no choice about."""
+        corpora: dict[Source, str] = {
+            "prediction": self._prediction,
+            "context": self._context,
+            "outputs": earlier_outputs,
+        }
+        guesses = [Guess("grammar", 1, as_text(forced), 0)] if forced else []
+        for source, corpus in () if guesses else corpora.items():
+            length, stop = longest_match(corpus, self._context[-LONGEST_MATCH:])
+            if length and corpus[stop] != BOUNDARY:
+                guesses.append(Guess(source, length, corpus, stop))
+        self.guess = max(guesses, key=lambda guess: self._odds.record(guess.source, guess.length)[0], default=None)
+
+    def chances(self, least: float) -> list[float]:
+        """That the guess is right through each of its tokens, for as long as that is at least `least`."""
+        chances, chance = list[float](), 1.0
+        if guess := self.guess:
+            luck = (self._num_right + 4) / (self._num_expected + 4)  # this sequence may be wilder than most
+            for length in range(guess.length, guess.length + len(guess.text)):
+                chance *= self._odds.record(guess.source, length)[0] * min(luck, 1)
+                if chance < least:
+                    break
+                chances.append(chance)
+        return chances
+
+    def tokens(self, count: int) -> "array[int]":
+        return array("i", as_tokens(self.guess.text[:count]) if self.guess else ())
