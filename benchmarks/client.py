@@ -22,7 +22,7 @@ class Client:
     def __init__(self, http: httpx.AsyncClient, model: str) -> None:
         self._http, self._model = http, model
 
-    async def time(self, messages: Messages, max_tokens: int) -> Timing:
+    async def time(self, messages: Messages, max_tokens: int, **options: object) -> Timing:
         request = {
             "model": self._model,
             "messages": messages,
@@ -30,6 +30,7 @@ class Client:
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **options,
         }
         pieces, arrivals, output_tokens = [], [], 0
         sent_at = time.perf_counter()
