@@ -12,13 +12,13 @@ FROM sources AS build-cpu
 ARG CPU_TORCH_OPTIONS="--index-url https://download.pytorch.org/whl/cpu"
 RUN pip install --no-deps ${CPU_TORCH_OPTIONS} torch
 COPY . /src
-RUN pip install /src
+RUN pip install "/src[postgres]"
 
 # The default build of torch brings the CUDA libraries and Triton. The driver comes from the host.
 FROM sources AS build-cuda
 RUN pip install torch
 COPY . /src
-RUN pip install /src
+RUN pip install "/src[postgres]"
 
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --create-home preheat \

@@ -49,10 +49,10 @@ class Client:
 
 
 @asynccontextmanager
-async def connected(base_url: str) -> AsyncIterator[Client]:
+async def connected(base_url: str, key: str = "none") -> AsyncIterator[Client]:
     """A client for a server that has answered one short request."""
     no_reuse = httpx.Limits(max_keepalive_connections=0)  # some servers drop a connection as it is reused
-    async with httpx.AsyncClient(base_url=base_url, timeout=None, limits=no_reuse) as http:
+    async with httpx.AsyncClient(base_url=base_url, timeout=None, limits=no_reuse, headers={"x-api-key": key}) as http:
         client = Client(http, (await http.get("models")).raise_for_status().json()["data"][0]["id"])
         await client.time(said_by("user", "Hello"), 4)
         yield client

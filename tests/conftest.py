@@ -13,6 +13,7 @@ os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
 from preheat_model.checkpoint import Checkpoint
 from tests.support import checkpoints
+from tests.support.storage import Postgres, Store, find_programs
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -35,6 +36,28 @@ def smol_folder():
 def qwen_folder(test_data, tmp_path_factory):
     """Qwen3's real tokenizer, template and sampling defaults, around a tiny random model."""
     return checkpoints.save_tiny_qwen3(test_data / "qwen3-0.6b", tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(smol_folder, tmp_path_factory):
+    """SmolLM2's tokenizer and template, around a random model that answers in no time."""
+    return checkpoints.save_tiny_smol(smol_folder, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not find_programs():
+        assert not os.environ.get("PREHEAT_TEST_POSTGRES"), "PostgreSQL is required, and initdb was not found"
+        pytest.skip("needs PostgreSQL's initdb")
+    with Postgres() as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request, tmp_path):
+    """An empty data folder and database."""
+    is_remote = request.param == "postgresql"
+    return Store(tmp_path / "data", request.getfixturevalue("postgres").new_database() if is_remote else None)
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """What can go wrong with a request. Each dialect puts these into its own error shape."""
 
+from collections.abc import Mapping
+
 from preheat_model.errors import PreheatError, PromptTooLongError
 
 
@@ -10,9 +12,16 @@ class SettingsError(PreheatError):
 class RequestError(PreheatError):
     status = 400
 
-    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__(message)
-        self.param, self.code = param, code
+        self.param, self.code, self.headers = param, code, dict(headers or {})
 
 
 class ContextLengthError(RequestError):
@@ -30,6 +39,10 @@ class UnauthorizedError(RequestError):
     status = 401
 
 
+class BudgetError(RequestError):
+    status = 402
+
+
 class ForbiddenError(RequestError):
     status = 403
 
@@ -42,7 +55,7 @@ class TooLargeError(RequestError):
     status = 413
 
 
-class QueueFullError(RequestError):
+class RateLimitError(RequestError):
     status = 429
 
 
@@ -53,9 +66,9 @@ class ComputeError(RequestError):
 
 
 class StorageError(RequestError):
-    """The data folder cannot be read or written."""
+    """The data folder or the database cannot be read or written. A retry may succeed."""
 
-    status = 500
+    status = 503
 
 
 class UnavailableError(RequestError):

@@ -38,7 +38,10 @@ def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap, tmp_p
                 prompt[rng.randrange(len(prompt))] = POISON
             options = {"n": rng.choice([1, 1, 3]), "stops": rng.choice([(), (STOP,)]), "penalty": rng.random() < 0.1}
             job_id = simulation.submit(
-                prompt, rng.randint(1, 44), scope=Scope(salt=rng.choice(["", "", "x"])), **options
+                prompt,
+                rng.randint(1, 44),
+                scope=rng.choice([Scope(), Scope(), Scope(salt="x"), Scope("other")]),
+                **options,
             )
             if POISON not in prompt:
                 stems.append(prompt + expected_output(simulation.jobs[job_id], 0))
@@ -199,7 +202,10 @@ def test_the_budget_is_a_time(rate, position, expected):
     budget = PrefillBudget(attention_break_even=2000)
     budget.observe(rate, 1.0)
     document = SimpleNamespace(
-        num_scheduled_tokens=position, num_tokens_behind=10**5, job=SimpleNamespace(is_background=False)
+        owner=Scope().owner,
+        num_scheduled_tokens=position,
+        num_tokens_behind=10**5,
+        job=SimpleNamespace(is_background=False),
     )
     assert list(budget.share([document], max_tokens=8192, busy=True)) == [(document, expected)]
     assert budget.work(position, expected) <= rate * BUSY_STEP_SECONDS < budget.work(position, expected + 1)

@@ -1,15 +1,20 @@
 """What a release stored must open in every later one. Never rewrite the folders here: add one for a new format."""
 
 import shutil
+import sqlite3
+import stat
 import time
 from array import array
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from preheat.billing.database import Database
-from preheat.billing.keys import digest_key, stored_key_digest
+from preheat.billing.key_file import stored_key_digest
+from preheat.billing.keys import KeyRing, digest_key
 from preheat.billing.pins import PinBook, Prefixes
+from preheat.billing.usage import UsageQuery, read_usage, spending_of
 from preheat.cache.keys import Scope
 from preheat.cache.stores.disk import DiskSettings
 from preheat.engine.loading import model_key
@@ -31,6 +36,28 @@ def test_the_key_the_pin_and_the_pinned_pages_open(stored, tmp_path):
     simulation.flush()
     assert simulation.run([*PROMPT, 1], scope=SCOPE) == 40
     simulation.close()
+
+
+def test_the_database_is_backed_up_before_it_is_migrated(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "data")
+    assert KeyRing(Database(folder)).all() == []
+    with closing(sqlite3.connect(backup := folder / "preheat.version-1.backup")) as old:
+        assert old.execute("SELECT version_num, count(*) FROM alembic_version, pins").fetchall() == [("1", 1)]
+    assert stat.S_IMODE(backup.stat().st_mode) == 0o600
+
+
+def test_keys_and_the_ledger_open(tmp_path):
+    database = Database(shutil.copytree(Path(__file__).with_name("version_2"), tmp_path / "data"))
+    key = KeyRing(database).look_up([digest_key("ph-ledger-example")]).key
+    assert (key.name, key.tenant, key.budget, spending_of(database, [key])[0].total) == (
+        "app",
+        "acme",
+        5 * 10**12,
+        550 * 10**6,
+    )
+    for groups in (["request"], ["user"]):
+        (row,) = read_usage(database, UsageQuery(groups))
+        assert (row["user"], row["cached_tokens"], row["cost"]) == ("user-1", 1000, 550 * 10**6)
 
 
 def test_a_models_key_stays_the_same():

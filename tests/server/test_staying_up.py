@@ -25,6 +25,13 @@ def open_request(server, **body):
     return connection
 
 
+def recorded(server, user_name):
+    (row,) = wait_for(
+        lambda: server.http.get("/v1/usage", params={"group_by": "request", "user": user_name}).json()["data"]
+    )
+    return row
+
+
 def has_exited(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -36,23 +43,29 @@ def has_exited(process):
 @pytest.mark.parametrize("words", [1, 3900], ids=["in decode", "in prefill"])
 def test_a_hang_up_stops_the_work_and_frees_the_memory(server, salt, words, stream):
     computed, cancelled = server.metric("computed_tokens_total"), server.metric("requests_total", outcome="cancelled")
-    with open_request(server, messages=user("word " * words), stream=stream, cache_salt=salt, **ENDLESS):
+    with open_request(server, messages=user("word " * words), stream=stream, cache_salt=salt, user=salt, **ENDLESS):
         wait_for(lambda: server.metric("computed_tokens_total") > computed + 40)
     wait_for(lambda: server.metric("sequences_running") == 0)
     assert server.metric("computed_tokens_total") < computed + 3000
+    row = recorded(server, salt)
     assert server.metric("cache_active_tokens") == server.metric("requests_open") == 0
     assert server.metric("requests_total", outcome="cancelled") == cancelled + 1
+    used = row["plain_tokens"] + max(row["output_tokens"] - 1, 0)
+    assert row["outcome"] == "cancelled"
+    # Output that was on its way is not billed.
+    assert 0 <= server.metric("computed_tokens_total") - computed - used <= (48 if row["output_tokens"] else 0)
 
 
 def test_a_hang_up_while_queued(server, salt):
     body = {"messages": user("word " * 3900), "cache_salt": salt}
     with open_request(server, **body):
         wait_for(lambda: server.metric("sequences_running") == 1)
-        with open_request(server, **body):
+        with open_request(server, **body, user=salt):
             wait_for(lambda: server.metric("sequences_waiting") == 1)
         wait_for(lambda: server.metric("sequences_waiting") == 0)
         assert (server.metric("sequences_running"), server.metric("requests_open")) == (1, 1)
     wait_for(lambda: server.metric("sequences_running") == 0)
+    assert recorded(server, salt)["cost"] == 0
 
 
 def test_a_full_queue_then_a_killed_worker_then_a_killed_parent():

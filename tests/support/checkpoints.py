@@ -43,6 +43,14 @@ def save_tiny_qwen3(source, folder):
     return folder
 
 
+def save_tiny_smol(source, folder):
+    random_model("llama", vocab_size=49_152, hidden_size=32, head_dim=16, eos_token_id=2).bfloat16().save_pretrained(
+        folder
+    )
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return folder
+
+
 def load_decoder(folder, make_backend, *, num_pages=160, max_context=1024):
     checkpoint = Checkpoint(folder)
     config = ModelConfig.parse(checkpoint.read_json("config.json"))

@@ -233,7 +233,9 @@ class Simulation:
     def drain(self):
         for _ in range(5000):
             if not self.step():
-                if not (self.scheduler.running or self.scheduler.waiting or self.scheduler.admission.abandoned):
+                if not (
+                    self.scheduler.running or self.scheduler.lineup.num_waiting or self.scheduler.admission.abandoned
+                ):
                     return
                 self.loop.take_messages(wait_seconds=0.01)
         raise AssertionError("the scheduler is stuck")

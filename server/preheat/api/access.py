@@ -1,62 +1,96 @@
-"""Who may use the server."""
+"""Who may use the server, and as whom."""
 
-import hmac
+import asyncio
 import ipaddress
+import time
+from collections.abc import Collection
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from cachetools import LRUCache
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from preheat.api.errors import error_response
-from preheat.billing.keys import digest_key
-from preheat.cache.keys import Scope as CacheScope
-from preheat.errors import ForbiddenError, RequestError, UnauthorizedError
+from preheat.billing.keys import OPERATOR, STALE_SECONDS, Key, KeyRing, Lookup, digest_key
+from preheat.errors import ForbiddenError, RequestError, StorageError, UnauthorizedError
 
-_OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
+_OPEN_PATHS = ("/", "/health")
 
 
-def tenant_of(request: Request) -> str:
-    return CacheScope().tenant
+class AccessRules(NamedTuple):
+    operator_digest: str | None = None
+    """Of the key that was given at start-up."""
+    local_only: bool = True
+    """With no keys at all, keep web pages from using the server."""
+    cors_origins: Collection[str] = ()
+
+
+def key_of(request: Request) -> Key:
+    key: Key = request.scope["preheat.key"]
+    return key
 
 
 class AccessControl:
-    """With a key, requests must carry it. With none, `local_only` keeps web pages from using the server."""
-
-    def __init__(self, app: ASGIApp, key_digest: str | None, local_only: bool) -> None:
-        self._app, self._key_digest, self._local_only = app, key_digest, local_only
+    def __init__(self, app: ASGIApp, keys: KeyRing, rules: AccessRules) -> None:
+        self._app, self._keys, self._rules = app, keys, rules
+        self._lookups = LRUCache[tuple[str, ...], tuple[float, Lookup]](4096)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
             try:
-                self._check(Headers(scope=scope))
+                is_for_metrics = scope["path"] == "/metrics"
+                scope["preheat.key"] = key = await self._identify(Headers(scope=scope), is_for_metrics)
+                if key.role not in ("admin", "metrics" if is_for_metrics else "user"):
+                    raise ForbiddenError(f"A key with the role {key.role!r} may not use this route.", code="wrong_role")
             except RequestError as error:
                 return await error_response(error, scope)(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _check(self, headers: Headers) -> None:
-        if self._key_digest:
-            scheme, _, token = headers.get("authorization", "").partition(" ")
-            offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-            if not any(hmac.compare_digest(digest_key(key.strip()), self._key_digest) for key in offered):
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                raise UnauthorizedError(message, code="invalid_api_key")
-        elif self._local_only:
-            for name, prefix in (("host", "//"), ("origin", "")):
-                if name in headers and not _names_this_machine(prefix + headers[name]):
-                    message = f"Without an API key, the {name} header must name this machine. Start with --api-key."
-                    raise ForbiddenError(message, code="foreign_origin")
+    async def _identify(self, headers: Headers, may_be_stale: bool) -> Key:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        digests = tuple(digest_key(secret.strip()) for secret in offered if secret)
+        if self._rules.operator_digest in digests:
+            return OPERATOR
+        lookup = await self._look_up(digests, may_be_stale)
+        if lookup.key:
+            return lookup.key
+        if lookup.any_exist or self._rules.operator_digest:
+            message = "The API key is missing, wrong or revoked. Send it as `Authorization: Bearer KEY`."
+            raise UnauthorizedError(message, code="invalid_api_key")
+        if self._rules.local_only:
+            self._require_local(headers)
+        return OPERATOR
+
+    async def _look_up(self, digests: tuple[str, ...], may_be_stale: bool) -> Lookup:
+        """Monitoring may go by an old answer, since it is needed most while the database is down."""
+        now, known = time.monotonic(), self._lookups.get(digests)
+        if known and now < known[0] + STALE_SECONDS:
+            return known[1]
+        try:
+            lookup = await asyncio.to_thread(self._keys.look_up, digests)
+        except StorageError:
+            if known and may_be_stale:
+                return known[1]
+            raise
+        self._lookups[digests] = now, lookup
+        return lookup
+
+    def _require_local(self, headers: Headers) -> None:
+        origins = self._rules.cors_origins
+        places = {"host": "//" + headers.get("host", "localhost"), "origin": headers.get("origin", "//localhost")}
+        for name, url in places.items():
+            if not (_names_this_machine(url) or (name == "origin" and (url in origins or "*" in origins))):
+                message = f"Without an API key, the {name} header must name this machine. Create a key to lift this."
+                raise ForbiddenError(message, code="foreign_origin")
 
 
 def _names_this_machine(url: str) -> bool:
+    host = ""
     try:
-        return _is_loopback(urlsplit(url).hostname or "")
+        host = urlsplit(url).hostname or ""
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return False
+        return host == "localhost" or host.endswith(".localhost")

@@ -3,32 +3,41 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from preheat.api.access import AccessControl
+from preheat.api.access import AccessControl, AccessRules
 from preheat.api.anthropic.routes import message_routes
+from preheat.api.body import invalid
 from preheat.api.cache_routes import cache_routes
 from preheat.api.errors import error_response
 from preheat.api.gateway import Gateway
 from preheat.api.model_routes import model_routes
 from preheat.api.openai.response_routes import response_routes
 from preheat.api.openai.routes import completion_routes
+from preheat.api.usage_routes import usage_routes
+from preheat.billing.keys import KeyRing
 from preheat.chat.service import ChatService
 from preheat.errors import RequestError
 
 
-def create_app(service: ChatService, *, key_digest: str | None, local_only: bool, keep_alive_seconds: float) -> FastAPI:
+def create_app(service: ChatService, rules: AccessRules, *, keep_alive_seconds: float) -> FastAPI:
     app = FastAPI(title="Preheat", version=version("preheat"), redoc_url=None)
-    app.add_middleware(AccessControl, key_digest=key_digest, local_only=local_only)
+    app.add_middleware(AccessControl, keys=KeyRing(service.bookkeeper.database), rules=rules)
+    if rules.cors_origins:
+        anything = ["*"]
+        app.add_middleware(CORSMiddleware, list(rules.cors_origins), anything, anything, expose_headers=anything)
     gateway = Gateway(service, keep_alive_seconds)
     for routes in (completion_routes, response_routes, message_routes):
         app.include_router(routes(gateway))
     app.include_router(model_routes(service))
     app.include_router(cache_routes(service))
-    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
+    app.include_router(usage_routes(service.bookkeeper.database))
+    for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
 
     @app.head("/", include_in_schema=False)
@@ -51,8 +60,10 @@ def create_app(service: ChatService, *, key_digest: str | None, local_only: bool
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestError):
         return error_response(error, request.scope)
-    if isinstance(error, HTTPException):
-        explained = RequestError(f"{error.detail}: {request.method} {request.scope['path']}")
+    if isinstance(error, RequestValidationError):
+        explained = invalid(error.errors()[0]["loc"][1:], error.errors()[0]["msg"])
+    elif isinstance(error, HTTPException):
+        explained = RequestError(f"{error.detail}: {request.method} {request.scope['path']}", headers=error.headers)
         explained.status = error.status_code
     else:
         explained = RequestError("The server failed on this request. Its log has the details.")

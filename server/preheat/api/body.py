@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import to_json
 
 from preheat.errors import RequestError, TooLargeError
@@ -18,9 +18,22 @@ Item = TypeVar("Item")
 # Without `fail_fast`, pydantic would describe every item of a long, wrong list.
 ShortList = Annotated[list[Item], Field(max_length=1024, fail_fast=True)]
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES, MAX_DEPTH = 32 << 20, 64
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _shallow(value: Json) -> Json:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        nested = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in nested if isinstance(item, dict | list)]):
+            return value
+    raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+
+
+JsonObject = Annotated[Json, AfterValidator(_shallow)]
+"""A schema, a tool, or another object whose shape is the caller's own."""
 
 
 class WireModel(BaseModel):

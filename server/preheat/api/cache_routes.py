@@ -6,8 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field
 
+from preheat.api.access import key_of
 from preheat.api.body import WireModel, invalid, parse_body, read_body
-from preheat.cache.keys import Scope, Selection
+from preheat.cache.keys import Selection
 from preheat.chat.service import ChatService
 from preheat.engine.messages import MeasureUse
 from preheat_model.batch import PAGE_SIZE
@@ -20,11 +21,12 @@ class EraseBody(WireModel):
 
 
 def cache_routes(service: ChatService) -> APIRouter:
-    router, tenant = APIRouter(prefix="/v1"), Scope().tenant
+    router = APIRouter(prefix="/v1")
 
     @router.get("/cache")
-    async def describe_cache() -> dict[str, Any]:
+    async def describe_cache(request: Request) -> dict[str, Any]:
         """The caller's use of each tier, and its live pins."""
+        tenant = key_of(request).tenant
         info, use = service.engine.require_info(), await service.engine.ask(MeasureUse(tenant))
         tiers = {
             name: {
@@ -47,7 +49,7 @@ def cache_routes(service: ChatService) -> APIRouter:
         if unknown := request.query_params.keys() - {"cache_salt"}:
             raise invalid([min(unknown)], "is not a parameter of this route")
         body = await asyncio.to_thread(parse_body, await read_body(request) or b"{}", EraseBody)
-        await service.erase(Selection.of(tenant, body.cache_salt if cache_salt is None else cache_salt))
+        await service.erase(Selection.of(key_of(request).tenant, body.cache_salt if cache_salt is None else cache_salt))
         return {"object": "cache", "deleted": True}
 
     return router

@@ -1,14 +1,23 @@
 """Errors in each vendor's shape."""
 
+import logging
+
 from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from preheat.api.body import Json, json_response
-from preheat.errors import ContextLengthError, RequestError
+from preheat.errors import ContextLengthError, RequestError, StorageError, UnavailableError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 402: "insufficient_quota", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    402: "billing_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -31,7 +40,14 @@ def anthropic_error(error: RequestError) -> Json:
 
 
 def error_response(error: RequestError, scope: Scope) -> Response:
+    if isinstance(error, StorageError):  # the cause names files and hosts, which are the operator's business
+        logger.error("%s", error)
+        error = UnavailableError(
+            "The server cannot use its storage just now. Try again shortly.", code="storage_unavailable"
+        )
     is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
     return json_response(
-        (anthropic_error if is_anthropic else openai_error)(error), error.status, _HEADERS.get(error.status)
+        (anthropic_error if is_anthropic else openai_error)(error),
+        error.status,
+        _HEADERS.get(error.status, {}) | error.headers,
     )

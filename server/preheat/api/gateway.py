@@ -1,19 +1,21 @@
 """Takes a request of any dialect to the one request path."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from typing import TypeVar
 
 from fastapi import Request, Response
 
-from preheat.api.access import tenant_of
+from preheat.api.access import key_of
 from preheat.api.body import parse_body, read_body
 from preheat.api.generation_fields import GenerationBody
+from preheat.api.rate_headers import rate_headers
 from preheat.api.replies import LiveResponse, Reply
 from preheat.chat.completion import Completion
 from preheat.chat.request import ChatRequest
 from preheat.chat.service import ChatService
-from preheat.errors import RequestError
+from preheat.errors import RateLimitError, RequestError
 
 Body = TypeVar("Body", bound=GenerationBody)
 
@@ -23,26 +25,30 @@ class Gateway:
         self.service, self._keep_alive_seconds = service, keep_alive_seconds
 
     async def read(self, request: Request, kind: type[Body]) -> tuple[Body, ChatRequest]:
-        tenant = tenant_of(request)
+        key = key_of(request)
+        self.service.limiter.take(key, "requests", 1)
 
         def parse(data: bytearray) -> tuple[Body, ChatRequest]:
             body = parse_body(data, kind)
-            body.recall(self.service.histories, tenant)
-            return body, body.neutral(tenant)
+            body.recall(self.service.histories, key.tenant)
+            return body, body.neutral(key.tenant)
 
         return await asyncio.to_thread(parse, await read_body(request))
 
     async def generate(
         self, request: Request, kind: type[Body], reply: Callable[[Body, ChatRequest, Completion], Reply]
     ) -> Response:
+        key, limiter = key_of(request), self.service.limiter
         try:
             body, chat = await self.read(request, kind)
-            completion = await self.service.start(chat)
-        except RequestError:
+            completion = await self.service.start(chat, key, kind.id_prefix + secrets.token_hex(12))
+        except RequestError as error:
             self.service.metrics.requests.labels("refused").inc()
+            error.headers |= rate_headers(limiter.rates(key)) if isinstance(error, RateLimitError) else {}
             raise
+        headers = {"x-request-id": completion.id, "request-id": completion.id} | rate_headers(limiter.rates(key))
         return LiveResponse(
-            reply(body, chat, completion), streams=body.stream, keep_alive_seconds=self._keep_alive_seconds
+            reply(body, chat, completion), headers, streams=body.stream, keep_alive_seconds=self._keep_alive_seconds
         )
 
     async def count(self, request: Request, kind: type[Body]) -> int:

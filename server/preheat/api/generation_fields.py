@@ -1,12 +1,12 @@
 """What the request bodies of all dialects have in common."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
-from preheat.api.body import Json, WireModel, aliases, invalid
+from preheat.api.body import Json, JsonObject, WireModel, aliases, invalid
 from preheat.api.cache_markers import Markable
 from preheat.api.sampling_fields import SamplingFields, TokenIds
 from preheat.api.transcript import Transcript
@@ -24,13 +24,19 @@ def _refuse_if_set(value: Any) -> None:
         raise ValueError("is not supported")
 
 
+def _as_name(user: Any) -> str:
+    """PostgreSQL cannot store a NUL."""
+    return str(user).replace("\0", "\ufffd")
+
+
 def _parsed(schema: Any) -> Any:
     return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
 
 
 Refused = Annotated[Any, AfterValidator(_refuse_if_set)]
 """A reply that ignored such a field would break the caller's program."""
-Schema = Annotated[dict[str, Any], BeforeValidator(_parsed)]
+Schema = Annotated[JsonObject, BeforeValidator(_parsed)]
+UserName = Annotated[str, Field(max_length=512), BeforeValidator(_as_name)]
 Choices = Annotated[list[str], Field(min_length=1, max_length=65_536, fail_fast=True)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
@@ -74,6 +80,10 @@ class Reasoning(NamedTuple):
 
 
 class GenerationBody(SamplingFields, ABC):
+    id_prefix: ClassVar[str]
+
+    user: UserName = ""
+    safety_identifier: UserName = ""
     model: str = Field("", description="Any name is answered by the loaded model.")
     stream: bool = False
     cache_salt: str = Field("", max_length=1024)
@@ -100,6 +110,7 @@ class GenerationBody(SamplingFields, ABC):
         """The fields of a `ChatRequest` that follow from these."""
         return self.sampling_options(top_logprobs) | {
             "scope": Scope(tenant, self.cache_salt),
+            "user": self.user or self.safety_identifier,
             "stop": [stop for stop in self.stop if stop],
             "stop_token_ids": self.stop_token_ids,
             "min_tokens": self.min_tokens,
@@ -125,7 +136,7 @@ class GenerationBody(SamplingFields, ABC):
 
 
 class ConversationBody(GenerationBody, Markable, ABC):
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: JsonObject = {}
     thinking_budget: int | None = Field(
         None, validation_alias=aliases("thinking_budget thinking_token_budget thinking_budget_tokens reasoning_budget")
     )

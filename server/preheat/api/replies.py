@@ -1,7 +1,6 @@
 """A response that lasts as long as a completion runs, and ends it when the client hangs up."""
 
 import asyncio
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -29,12 +28,11 @@ _STREAM_HEADERS = {
 class Reply(ABC):
     """A completion in one dialect's words."""
 
-    id_prefix: ClassVar[str]
     names_events: ClassVar[bool]
     """Then each event has its `type` as its name. Otherwise the stream ends with `[DONE]`."""
 
     def __init__(self, completion: Completion) -> None:
-        self.completion, self.id, self.created_at = completion, self.id_prefix + secrets.token_hex(12), int(time.time())
+        self.completion, self.id, self.created_at = completion, completion.id, int(time.time())
 
     @abstractmethod
     def whole(self, assessment: Assessment) -> Json: ...
@@ -90,10 +88,10 @@ class BlockReply(Reply):
 
 
 class LiveResponse(Response):
-    def __init__(self, reply: Reply, *, streams: bool, keep_alive_seconds: float) -> None:
+    def __init__(self, reply: Reply, headers: dict[str, str], *, streams: bool, keep_alive_seconds: float) -> None:
         super().__init__()
         self._reply, self._streams, self._keep_alive_seconds = reply, streams, keep_alive_seconds
-        self._ids = {"x-request-id": reply.id, "request-id": reply.id}
+        self._own_headers = headers
         self._written_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -119,11 +117,11 @@ class LiveResponse(Response):
         except RequestError as error:
             completion.close()
             response = error_response(error, scope)
-        response.headers.update(self._ids)
+        response.headers.update(self._own_headers)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        headers = [(name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | self._ids).items()]
+        headers = [(name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | self._own_headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         keeping_alive, ending = asyncio.create_task(self._keep_alive(send)), b""
         try:

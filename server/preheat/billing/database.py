@@ -1,82 +1,128 @@
-"""The SQLite file that holds what users were promised. Alembic brings an older one up to date."""
+"""Where keys, pins and the ledger live: a SQLite file, or PostgreSQL. Alembic brings an older one up to date."""
 
+import sqlite3
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
 
-from preheat.errors import StorageError
+from preheat.errors import SettingsError, StorageError
 from preheat_model.errors import first_line
 
-metadata = sa.MetaData()
+REVISION = "2"
 
-pins = sa.Table(
-    "pins",
-    metadata,
-    sa.Column("digest", sa.LargeBinary, primary_key=True),
-    sa.Column("tenant", sa.Text, nullable=False),
-    sa.Column("owner", sa.LargeBinary, nullable=False),
-    sa.Column("model", sa.Text, nullable=False),
-    sa.Column("num_tokens", sa.Integer, nullable=False),
-    sa.Column("ttl_seconds", sa.Integer, nullable=False),
-    sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("expires_at", sa.Double, nullable=False),
-    sa.Column("blocks", sa.LargeBinary, nullable=False),
-    sa.Index("pins_by_owner", "owner", "expires_at"),
-    sa.Index("pins_by_expiry", "expires_at"),
-)
+# A server that hangs or vanishes must not hold up the others for long.
+_POSTGRES_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 10_000}
+_POSTGRES_LOCKING = "SET LOCAL lock_timeout = '15s'; SET LOCAL idle_in_transaction_session_timeout = '10s'"
 
 
 class Database:
-    """Made at the first write, so a server whose users pin nothing has none. Any thread may use it."""
+    """Any thread may use it. A SQLite file is made when it is first needed."""
 
-    def __init__(self, data_dir: Path) -> None:
-        self.file = data_dir / "preheat.sqlite"
+    def __init__(self, data_dir: Path, url: str | None = None) -> None:
+        self.data_dir, self.file, self.is_remote = data_dir, data_dir / "preheat.sqlite", bool(url)
+        self._url = _postgres_url(url) if url else sa.URL.create("sqlite", database=str(self.file))
         self._engine: sa.Engine | None = None
         self._opening = Lock()
 
+    def __str__(self) -> str:
+        """With no password."""
+        return f"the PostgreSQL database {self._url.database}" if self.is_remote else str(self.file)
+
     @property
     def exists(self) -> bool:
-        return self._engine is not None or self.file.exists()
+        return self._engine is not None or self.is_remote or self.file.exists()
 
     @contextmanager
-    def transaction(self, *, writes: bool) -> Iterator[sa.Connection]:
-        """One that writes excludes all other writers from its start, and is on disk at its end."""
+    def transaction(self, *, writes: str | None = None) -> Iterator[sa.Connection]:
+        """One that writes names a topic. It excludes that topic's other writers, and is on disk at its end."""
         try:
-            with self._open().begin() as connection:
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+            with self._begin(self._open(), writes) as connection:
                 yield connection
-        except (OSError, sa.exc.SQLAlchemyError) as error:
-            raise StorageError(f"Cannot use {self.file}: {first_line(getattr(error, 'orig', error))}.") from None
+        except (OSError, sqlite3.Error, sa.exc.SQLAlchemyError) as error:
+            raise StorageError(f"Cannot use {self}: {first_line(getattr(error, 'orig', error))}.") from None
+
+    @contextmanager
+    def _begin(self, engine: sa.Engine, topic: str | None) -> Iterator[sa.Connection]:
+        with engine.begin() as connection:
+            if not self.is_remote:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if topic else "BEGIN")
+            elif topic:
+                lock = zlib.crc32(f"preheat {topic}".encode())
+                connection.exec_driver_sql(f"{_POSTGRES_LOCKING}; SELECT pg_advisory_xact_lock({lock})")
+            yield connection
 
     def _open(self) -> sa.Engine:
         with self._opening:
             if self._engine is None:
-                self.file.parent.mkdir(0o700, parents=True, exist_ok=True)
-                if not self.file.exists():
-                    self.file.touch(0o600)
-                url = sa.URL.create("sqlite", database=str(self.file))
-                engine = sa.create_engine(url, connect_args={"timeout": 10, "isolation_level": None}, max_overflow=-1)
-                sa.event.listen(engine, "connect", _configure)
-                self._migrate(engine)
+                engine = self._postgres_engine() if self.is_remote else self._sqlite_engine()
+                with self._begin(engine, None) as connection:
+                    is_current = _revision(connection) == REVISION
+                if not is_current:
+                    self._migrate(engine)
                 self._engine = engine
             return self._engine
 
+    def _postgres_engine(self) -> sa.Engine:
+        try:
+            return sa.create_engine(
+                self._url, connect_args=_POSTGRES_TIMEOUTS, pool_pre_ping=True, hide_parameters=True
+            )
+        except ImportError:
+            raise SettingsError('PostgreSQL needs its driver: pip install ".[postgres]"') from None
+
+    def _sqlite_engine(self) -> sa.Engine:
+        self.data_dir.mkdir(0o700, parents=True, exist_ok=True)
+        if not self.file.exists():
+            self.file.touch(0o600)
+        arguments = {"timeout": 10, "isolation_level": None}
+        engine = sa.create_engine(self._url, connect_args=arguments, max_overflow=-1, hide_parameters=True)
+        sa.event.listen(engine, "connect", _configure)
+        return engine
+
     def _migrate(self, engine: sa.Engine) -> None:
-        from alembic import command, config, util  # slow to import
+        from alembic import command, config  # slow to import
 
         settings = config.Config()
         settings.set_main_option("script_location", "preheat.billing:migrations")
-        with engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        with self._begin(engine, "schema") as connection:
+            revision = _revision(connection)
+            if revision and not (revision.isdigit() and int(revision) <= int(REVISION)):
+                raise StorageError(f"{self} was written by a newer release of Preheat.")
+            if revision not in (None, REVISION) and not self.is_remote:
+                self._back_up(self.file.with_suffix(f".version-{revision}.backup"))
             settings.attributes["connection"] = connection
-            try:
-                command.upgrade(settings, "head")
-            except util.CommandError:
-                raise StorageError(f"{self.file} was written by a newer release of Preheat.") from None
+            command.upgrade(settings, "head")
+
+    def _back_up(self, copy: Path) -> None:
+        copy.touch(0o600)
+        with closing(sqlite3.connect(self.file)) as source, closing(sqlite3.connect(copy)) as target:
+            source.backup(target)
+
+
+def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """An insert that can say what to do on a conflict."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def _revision(connection: sa.Connection) -> str | None:
+    is_versioned = sa.inspect(connection).has_table("alembic_version")
+    return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() if is_versioned else None
+
+
+def _postgres_url(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (ValueError, sa.exc.ArgumentError):
+        url = None
+    if url is None or url.get_backend_name() not in ("postgres", "postgresql"):
+        raise SettingsError("--database-url must look like postgresql://user:password@host/database.")
+    return url.set(drivername="postgresql+psycopg")
 
 
 def _configure(connection: Any, _: Any) -> None:

@@ -1,35 +1,117 @@
 """API keys. Only their digests are kept."""
 
 import hashlib
-import os
 import secrets
-import tempfile
-from pathlib import Path
+import time
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
 
+import sqlalchemy as sa
+
+from preheat.billing.database import Database
+from preheat.billing.tables import keys
 from preheat.errors import SettingsError
 
-KEY_FILE = "api-key.sha256"
+Role = Literal["user", "admin", "metrics"]
+
+STALE_SECONDS = 0.25
+"""How long a server may go by what it last read of a key."""
+_MAX_NAME_LENGTH, _HINT_LENGTH = 64, 7
 
 
-def digest_key(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
+class Key(NamedTuple):
+    name: str
+    tenant: str
+    role: Role = "user"
+    budget: int | None = None
+    monthly_budget: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    hint: str = ""
+    """How the secret starts."""
+    created_at: float = 0.0
+    revoked_at: float | None = None
+
+    @property
+    def has_budget(self) -> bool:
+        return self.budget is not None or self.monthly_budget is not None
 
 
-def stored_key_digest(data_dir: Path) -> tuple[str, str | None]:
-    """The digest of the folder's key, and the key itself if it had to be made just now."""
-    file = data_dir / KEY_FILE
-    try:
-        if file.exists():
-            digest = file.read_text(errors="replace").strip()
-            if len(digest) != len(digest_key("")) or not digest.isascii():
-                raise SettingsError(f"{file} is damaged. Delete it to have a new key made.")
-            return digest, None
-        key = f"ph-{secrets.token_urlsafe(32)}"
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=data_dir, delete=False) as draft:  # readable by its owner alone
-            print(digest_key(key), file=draft, flush=True)
-            os.fsync(draft.fileno())
-        Path(draft.name).replace(file)
-    except OSError as error:
-        raise SettingsError(f"Cannot keep an API key in {data_dir}: {error.strerror}.") from None
-    return digest_key(key), key
+OPERATOR = Key("", "", "admin")
+"""Whoever has the key given at start-up, or anyone where there are no keys."""
+
+
+class Lookup(NamedTuple):
+    key: Key | None
+    any_exist: bool
+    """Revoked keys count, so that revoking the last does not open the server."""
+
+
+def new_secret() -> str:
+    return f"ph-{secrets.token_urlsafe(32)}"
+
+
+def digest_key(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def read_key(connection: sa.Connection, name: str) -> Key | None:
+    return next(iter(_read(connection, keys.c.name == name)), None)
+
+
+class KeyRing:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, key: Key) -> str:
+        """Returns the secret."""
+        _check_names(name=key.name, tenant=key.tenant)
+        secret = new_secret()
+        with self._database.transaction(writes="keys") as connection:
+            if taken := read_key(connection, key.name):
+                reason = "was revoked, and keeps its name in the ledger" if taken.revoked_at else "exists already"
+                raise SettingsError(f"The key {key.name!r} {reason}. Choose another name.")
+            key = key._replace(hint=secret[:_HINT_LENGTH], created_at=time.time())
+            connection.execute(keys.insert().values(digest=digest_key(secret), **key._asdict()))
+        return secret
+
+    def update(self, name: str, **changes: Any) -> None:
+        _check_names(**{field: changes[field] for field in changes.keys() & {"tenant"}})
+        with self._database.transaction(writes="keys") as connection:
+            if not (key := read_key(connection, name)) or key.revoked_at:
+                raise SettingsError(
+                    f"The key {name!r} has been revoked." if key else f"There is no key {name!r} in {self._database}."
+                )
+            connection.execute(keys.update().where(keys.c.name == name).values(changes))
+
+    def revoke(self, name: str) -> None:
+        self.update(name, revoked_at=time.time())
+
+    def all(self) -> list[Key]:
+        if not self._database.exists:
+            return []
+        with self._database.transaction() as connection:
+            return _read(connection, sa.true())
+
+    def look_up(self, digests: Collection[str]) -> Lookup:
+        """The first of these that is a key in force."""
+        if not self._database.exists:
+            return Lookup(None, False)
+        with self._database.transaction() as connection:
+            for digest in digests:
+                if found := _read(connection, (keys.c.digest == digest) & keys.c.revoked_at.is_(None)):
+                    return Lookup(found[0], True)
+            return Lookup(None, connection.scalar(sa.select(keys.c.name).limit(1)) is not None)
+
+
+def _read(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[Key]:
+    query = sa.select(*(keys.c[field] for field in Key._fields)).where(condition).order_by(keys.c.name)
+    return list(map(Key._make, connection.execute(query)))
+
+
+def _check_names(**names: str) -> None:
+    for field, name in names.items():
+        if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
+            raise SettingsError(
+                f"A {field} needs 1 to {_MAX_NAME_LENGTH} printable characters, with no space at either end."
+            )

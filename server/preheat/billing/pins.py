@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from preheat.billing.database import Database, pins
+from preheat.billing.database import Database
+from preheat.billing.tables import pins
 from preheat.cache.keys import Owner, Selection, digest_fields
 from preheat.errors import StorageError
 
@@ -84,11 +85,11 @@ class PinBook:
         if not (wishes or self._database.exists):
             return pinning
         try:
-            with self._database.transaction(writes=False) as connection:
+            with self._database.transaction() as connection:
                 hit = _pins_on(connection, prompt, arrived_at)
             pinning.covered_tokens = max((pin.num_tokens for pin in hit if pin.created_at <= arrived_at), default=0)
             if hit or wishes:
-                with self._database.transaction(writes=True) as connection:
+                with self._database.transaction(writes="pins") as connection:
                     connection.execute(pins.delete().where(pins.c.expires_at < arrived_at - _GRACE_SECONDS))
                     _renew(connection, [pin.digest for pin in hit])
                     granted = {wish: self._grant(connection, prompt, wish, max_tokens) for wish in sorted(wishes)}
@@ -105,13 +106,13 @@ class PinBook:
         if not self._database.exists:
             return []
         query = sa.select(pins.c.tenant, pins.c.model, *_LIVE_PIN).where(pins.c.expires_at > time.time())
-        with self._database.transaction(writes=False) as connection:
+        with self._database.transaction() as connection:
             rows = connection.execute(query.where(*_matching(Selection(tenant))).order_by(pins.c.expires_at))
             return [(row[0], row[1], LivePin(*row[2:])) for row in rows]
 
     def erase(self, selection: Selection) -> None:
         if self._database.exists:
-            with self._database.transaction(writes=True) as connection:
+            with self._database.transaction(writes="pins") as connection:
                 connection.execute(pins.delete().where(*_matching(selection)))
 
     def _grant(self, connection: sa.Connection, prompt: Prefixes, wish: Wish, max_tokens: int) -> PinStatus:

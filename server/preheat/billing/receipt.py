@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from preheat.billing.pins import Pinning, Wish
@@ -30,6 +30,11 @@ class PromptUse(NamedTuple):
         stop = max([start, *(wish.num_tokens for wish in granted)])
         return cls(total, cached, stop - long_stop, long_stop - start, start - cached)
 
+    def cut(self, num_computed: int) -> "PromptUse":
+        """For a request that ended when only so many of its tokens had KV. It has pinned nothing."""
+        total = max(min(num_computed, self.total), self.cached)
+        return PromptUse(total, self.cached, credited=min(self.credited, total - self.cached))
+
     @property
     def written(self) -> int:
         return self.written_short + self.written_long
@@ -42,8 +47,8 @@ class PromptUse(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
     prices: Prices
-    prompt: PromptUse
-    prompt_breakdown: Mapping[str, int]
+    prompt: PromptUse = field(default_factory=lambda: PromptUse(0, 0))
+    prompt_breakdown: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(PROMPT_SOURCES, 0))
     output_tokens: int = 0
     reasoning_tokens: int = 0
 

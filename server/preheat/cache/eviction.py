@@ -2,12 +2,21 @@
 
 import heapq
 import itertools
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
 from preheat.cache.nodes import PageNode
 
 Item = TypeVar("Item", bound=Hashable)
+
+_ACTIVE_SECONDS = 3600
+
+
+def fair_shares(last_uses: Mapping[str, float], capacity: int, now: float) -> dict[str, int]:
+    """What each tenant keeps, however busy the others are: an equal part for those that were active of late."""
+    active = [tenant for tenant, used_at in last_uses.items() if used_at > now - _ACTIVE_SECONDS]
+    return dict.fromkeys(last_uses, 0) | {tenant: capacity // len(active) for tenant in active}
 
 
 class _Heap(Generic[Item]):
@@ -40,36 +49,59 @@ class _Heap(Generic[Item]):
 
 
 class EvictionQueue:
-    """By rank, and live pins last."""
+    """By rank among the tenants that have more than their share, and live pins last."""
 
     def __init__(self, capacity: int) -> None:
-        self._max_pinned = capacity // 2
-        self._plain, self._pinned = _Heap[PageNode](), _Heap[PageNode]()
+        self._capacity, self._size = capacity, 0
+        self._plain, self._pinned = defaultdict[str, _Heap[PageNode]](_Heap), _Heap[PageNode]()
+        self._last_uses: dict[str, float] = {}
 
     def __len__(self) -> int:
-        return len(self._plain) + len(self._pinned)
+        return self._size
 
     def __contains__(self, node: PageNode) -> bool:
-        return node in self._plain or node in self._pinned
+        return node in self._plain.get(node.root.owner.tenant, ()) or node in self._pinned
 
     def put(self, node: PageNode, now: float) -> None:
         self.discard(node)
+        self._size += 1
         if node.pinned_until > now:
             self._pinned.put(node, node.pinned_until, node.depth)
         else:
-            self._plain.put(node, node.rank, node.depth)
+            tenant = node.root.owner.tenant
+            self._plain[tenant].put(node, node.rank, node.depth)
+            self._last_uses[tenant] = max(self._last_uses.get(tenant, 0), node.used_at)
 
     def discard(self, node: PageNode) -> None:
-        self._plain.discard(node)
-        self._pinned.discard(node)
+        if node in self:
+            self._size -= 1
+            self._pinned.discard(node)
+            self._plain[tenant := node.root.owner.tenant].discard(node)
+            if not self._plain[tenant]:
+                del self._plain[tenant]
+                self._last_uses.pop(tenant, None)
 
-    def pop(self, now: float) -> PageNode:
+    def num_shielded_from(self, taker: str, now: float) -> int:
+        shares = self._shares(taker, now)
+        return sum(min(len(pages), shares[tenant]) for tenant, pages in self._plain.items() if tenant != taker)
+
+    def pop(self, taker: str, now: float) -> PageNode:
+        """A page for this tenant."""
         while self._pinned and self._pinned.lowest()[0] <= now:
             self.put(self._pinned.lowest()[1], now)
         # Pins may fill half of the largest tier. They must not crowd all else out of a smaller one.
-        use_pinned = not self._plain or (
-            len(self._pinned) > self._max_pinned and "disk" in self._pinned.lowest()[1].tiers
-        )
-        _, node = (self._pinned if use_pinned else self._plain).lowest()
+        is_crowded = len(self._pinned) > self._capacity // 2 and "disk" in self._pinned.lowest()[1].tiers
+        _, node = (self._pinned if is_crowded or not self._plain else self._next_to_give(taker, now)).lowest()
         self.discard(node)
         return node
+
+    def _next_to_give(self, taker: str, now: float) -> _Heap[PageNode]:
+        givers = list(self._plain.values())
+        if len(givers) > 1:
+            shares = self._shares(taker, now)
+            greedy = [pages for tenant, pages in self._plain.items() if len(pages) > shares[tenant]]
+            givers = greedy or ([self._plain[taker]] if taker in self._plain else givers)
+        return min(givers, key=lambda pages: pages.lowest()[0])
+
+    def _shares(self, taker: str, now: float) -> dict[str, int]:
+        return fair_shares(self._last_uses | {taker: now}, self._capacity, now)

@@ -52,6 +52,10 @@ class PagePool:
     def num_available(self) -> int:
         return self.num_free + len(self._idle)
 
+    def num_shielded_from(self, tenant: str) -> int:
+        """The idle pages that are within other tenants' fair shares."""
+        return self._idle.num_shielded_from(tenant, self.clock())
+
     def has_room(self, match: Match, num_tokens: int, *, spare_pages: int) -> bool:
         num_shared = sum(node.num_users > 0 for node in match.whole)
         return pages_for(num_tokens) - num_shared + spare_pages <= self.num_available
@@ -80,7 +84,9 @@ class PagePool:
         if missing > 0:
             if missing > self.num_available:
                 return False
-            lease.pages += sorted(self._take_page() for _ in range(missing))  # in order, they are read faster
+            lease.pages += sorted(
+                self._take_page(lease.root.owner.tenant) for _ in range(missing)
+            )  # in order, they are read faster
         return True
 
     def take_copies(self) -> list[tuple[int, int]]:
@@ -205,13 +211,13 @@ class PagePool:
                 self._idle.put(node, now)
         self._changed += nodes
 
-    def _take_page(self) -> int:
+    def _take_page(self, tenant: str) -> int:
         if self._freed:
             return self._freed.pop()
         if self._num_touched < self.num_pages:
             self._num_touched += 1
             return self._num_touched - 1
-        return self._detach(self._idle.pop(self.clock()))
+        return self._detach(self._idle.pop(tenant, self.clock()))
 
     def _detach(self, node: PageNode) -> int:
         page, node.page = node.page, None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from preheat.billing.pins import PinBook, PinStatus, Prefixes
 from preheat.billing.prices import Prices
 from preheat.billing.receipt import PROMPT_SOURCES, PromptUse, Receipt
+from preheat.cache.prefix_cache import TIER_NAMES
 from preheat.chat.misses import Miss, diagnose
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
@@ -28,6 +29,10 @@ class Assessment:
     tiers: dict[str, int]
     miss: Miss | None
     pins: list[PinReport]
+
+    @classmethod
+    def of_nothing(cls, prices: Prices) -> "Assessment":
+        return cls(Receipt(prices=prices), dict.fromkeys(TIER_NAMES, 0), None, [])
 
     def __add__(self, other: "Assessment") -> "Assessment":
         tiers = {name: count + other.tiers[name] for name, count in self.tiers.items()}

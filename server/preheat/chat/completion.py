@@ -1,13 +1,14 @@
 """A request from its submission to its bill."""
 
 import asyncio
-import operator
+import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Any
 
+from preheat.billing.ledger import Outcome
+from preheat.billing.tab import Tab
 from preheat.chat.assessment import Assessment
 from preheat.chat.metrics import Metrics
 from preheat.chat.output import Delta, Output
@@ -41,9 +42,13 @@ class Completion:
     ticket: Ticket
     metrics: Metrics
     arrived_at: float
-    assess: Callable[[Prompt, Reuse], Coroutine[Any, Any, Assessment]]
+    tab: Tab
+    assess: Callable[[Prompt, Reuse, bool], Coroutine[Any, Any, Assessment]]
+    """The flag says whether the whole prompt has been computed. Only then are its pins made."""
     on_reply: Callable[[Output], None]
     """Gets the first choice, if the request runs to its end."""
+    billing: set[asyncio.Task[Assessment]]
+    """Holds the task that settles this request's bill, while it runs."""
 
     def __post_init__(self) -> None:
         self.runs = [
@@ -54,7 +59,9 @@ class Completion:
         self._runs_by_job = dict(zip(self.ticket.job_ids, self.runs, strict=True))
         self._last_token_at: float | None = None
         self._num_unfinished = len(self.outputs)
-        self._has_failed = self._is_closed = False
+        self._num_allowed_tokens, self._has_failed = 0, False
+        self._settling: asyncio.Task[Assessment] | None = None
+        self.id = self.tab.request_id
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """Yields whenever the worker has reported, with at most one delta for each choice."""
@@ -66,64 +73,94 @@ class Completion:
                 raise
             deltas: dict[int, Delta] = {}
             for event in events:
-                self._take(event, deltas)
+                await self._take(event, deltas)
             if deltas:
                 self._time_tokens()
                 self._num_unfinished -= sum(delta.ending is not None for delta in deltas.values())
                 yield list(deltas.values())
 
     async def assessment(self) -> Assessment:
-        """The receipt so far, and the cache report. Call it after the first delta."""
-        await asyncio.wait(self._assessing)
-        return self._total()
-
-    async def settle(self) -> Assessment:
-        """The receipt and the cache report, after the last delta."""
-        assessment = await self.assessment()
-        self.close()
-        return assessment
-
-    def close(self) -> None:
-        """Stop any work that remains, and bill. A failure costs nothing, nor does a hang-up before any token."""
-        if self._is_closed:
-            return
-        self._is_closed = True
-        self.ticket.close()
-        outcome = "failed" if self._has_failed else "cancelled" if self._num_unfinished else "completed"
-        self.metrics.requests.labels(outcome).inc()
-        if self._assessing and not self._has_failed:
-            self._bill()
-        if outcome == "completed" and self.outputs[0].num_tokens:
-            self.on_reply(self.outputs[0])
-
-    @property
-    def _assessing(self) -> list[asyncio.Task[Assessment]]:
-        return [run.assessing for run in self.runs if run.assessing]
-
-    def _bill(self, _: object = None) -> None:
-        if unfinished := [task for task in self._assessing if not task.done()]:
-            unfinished[0].add_done_callback(self._bill)
-        elif not any(task.cancelled() for task in self._assessing):
-            self.metrics.add(self._total())
-
-    def _total(self) -> Assessment:
-        total = reduce(operator.add, (task.result() for task in self._assessing))
+        """The receipt so far, and the cache report."""
+        total = Assessment.of_nothing(self.tab.prices)
+        for run in self.runs:
+            if run.assessing:
+                total += await asyncio.shield(run.assessing)
         num_tokens = sum(output.num_tokens for output in self.outputs)
         reasoning = sum(output.num_reasoning_tokens for output in self.outputs)
         return replace(total, receipt=replace(total.receipt, output_tokens=num_tokens, reasoning_tokens=reasoning))
 
-    def _take(self, event: Progress, deltas: dict[int, Delta]) -> None:
+    async def settle(self) -> Assessment:
+        """The receipt and the cache report, after the last delta. They are in the ledger when this returns."""
+        self.close()
+        assert self._settling
+        return await asyncio.shield(self._settling)
+
+    def close(self) -> None:
+        """Stop any work that remains, and bill what was used. A failure costs nothing."""
+        if self._settling is None:
+            outcome: Outcome = "failed" if self._has_failed else "cancelled" if self._num_unfinished else "completed"
+            self._settling = asyncio.create_task(self._settle(outcome))
+            self.billing.add(self._settling)
+            self._settling.add_done_callback(self.billing.discard)
+
+    async def _settle(self, outcome: Outcome) -> Assessment:
+        total = Assessment.of_nothing(self.tab.prices)
+        try:
+            if outcome == "completed" and self.outputs[0].num_tokens:
+                self.on_reply(self.outputs[0])
+            with contextlib.closing(self.ticket):
+                cut_short = await self._withdraw() if outcome == "cancelled" else []
+            if outcome != "failed":
+                total = sum([await self._assess_part(*each) for each in cut_short], await self.assessment())
+        except RequestError:  # the worker has failed meanwhile
+            outcome = "failed"
+        finally:
+            self.metrics.add(outcome, total)
+            await self.tab.settle(outcome, total.receipt)
+        return total
+
+    async def _withdraw(self) -> list[tuple[Run, int]]:
+        """The prompts that were begun but have yielded no token, and how much of each is now in the cache."""
+        unanswered = {job_id: run for job_id, run in self._runs_by_job.items() if not run.assessing}
+        counts = await asyncio.gather(*map(self.ticket.withdraw, unanswered))
+        for event in self.ticket.take_events():
+            if isinstance(event, Admitted):
+                self._runs_by_job[event.job_id].reuse = event.reuse
+        return [
+            (run, len(run.prompt.token_ids) if count is None else count)
+            for run, count in zip(unanswered.values(), counts, strict=True)
+            if run.reuse
+        ]
+
+    async def _assess_part(self, run: Run, num_computed: int) -> Assessment:
+        assert run.reuse
+        whole = await self.assess(run.prompt, run.reuse, False)
+        return replace(whole, receipt=replace(whole.receipt, prompt=whole.receipt.prompt.cut(num_computed)))
+
+    async def _may_bill_token(self, output: Output) -> bool:
+        """Each choice's first token was reserved with the prompt."""
+        if not output.num_tokens:
+            return True
+        is_allowed = self._num_allowed_tokens < self.tab.allowance or await self.tab.extend()
+        self._num_allowed_tokens += is_allowed
+        return is_allowed
+
+    async def _take(self, event: Progress, deltas: dict[int, Delta]) -> None:
         run = self._runs_by_job[event.job_id]
 
         def delta_of(choice: int) -> Delta:
             if run.assessing is None:
                 assert run.reuse
-                run.assessing = asyncio.create_task(self.assess(run.prompt, run.reuse))
+                run.assessing = asyncio.create_task(self.assess(run.prompt, run.reuse, True))
             return deltas.setdefault(run.first_choice + choice, Delta(run.first_choice + choice))
 
         match event:
             case Token(job_id, choice) if not run.parsers[choice].output.ending:  # tokens past a stop are not billed
-                run.parsers[choice].push(event, delta := delta_of(choice))
+                parser, delta = run.parsers[choice], delta_of(choice)
+                if await self._may_bill_token(parser.output):
+                    parser.push(event, delta)
+                else:
+                    parser.cut_short(delta)
                 if delta.ending and not event.finish_reason:
                     self.ticket.stop_choice(job_id, choice)
             case Admitted(_, reuse):

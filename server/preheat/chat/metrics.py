@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from preheat.billing.ledger import Outcome
 from preheat.billing.prices import dollars
 from preheat.billing.receipt import TOKEN_KINDS
 from preheat.cache.prefix_cache import DEVICE, TIER_NAMES
@@ -52,7 +53,8 @@ class Metrics(Collector):
         self._saved = self._credited = self._num_hits = 0
         registry.register(self)
 
-    def add(self, assessment: Assessment) -> None:
+    def add(self, outcome: Outcome, assessment: Assessment) -> None:
+        self.requests.labels(outcome).inc()
         receipt = assessment.receipt
         for tier, count in assessment.tiers.items():
             self._hit_tokens.labels(tier).inc(count)

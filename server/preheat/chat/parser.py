@@ -62,6 +62,12 @@ class OutputParser:
         if ending := self._ending(token):
             self.end(ending, delta)
 
+    def cut_short(self, delta: Delta) -> None:
+        """As if the last token had been the last allowed."""
+        self._delta = delta
+        self._flush()
+        self.end("max_tokens", delta)
+
     def end(self, ending: Ending, delta: Delta) -> None:
         self.output.ending = delta.ending = ending
         self.output.stop_string = self._scanner.found

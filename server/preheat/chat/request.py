@@ -45,6 +45,8 @@ class ChatRequest:
     prediction: str = ""
     """Text that the reply is expected to repeat much of."""
     prompt_logprobs: int | None = None
+    user: str = ""
+    """The caller's own customer, for the ledger."""
     scope: Scope = Scope()
     markers: Sequence[Marker] = ()
     origins: Mapping[str, str] = field(default_factory=dict)

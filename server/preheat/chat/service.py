@@ -5,9 +5,14 @@ import time
 from collections import deque
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
+from preheat.billing.bookkeeper import Bookkeeper
+from preheat.billing.keys import Key
 from preheat.billing.pins import PinBook
 from preheat.billing.prices import Prices
+from preheat.billing.rates import RateLimiter
+from preheat.billing.tab import Needs, Tab
 from preheat.cache.keys import Selection
 from preheat.cache.stores.folder import erase_stored
 from preheat.chat.assessment import Assessment, Assessor
@@ -20,23 +25,50 @@ from preheat.chat.preparation import Prepared, Preparer
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
 from preheat.engine.client import Engine
-from preheat.engine.messages import Erase, LookUp
-from preheat.errors import StorageError
+from preheat.engine.messages import Erase, Job, LookUp, Reuse
+from preheat.errors import RequestError, StorageError
+from preheat_model.text.prompt import Prompt
 
 MAX_COUNTED_TOKENS = 1 << 20
+_BILLING_SECONDS = 5
 
 
 class ChatService:
-    def __init__(self, model: ServedModel, engine: Engine, prices: Prices, pins: PinBook, *, preheats: bool) -> None:
-        self.model, self.engine, self.prices, self.pins, self._preheats = model, engine, prices, pins, preheats
+    def __init__(
+        self, model: ServedModel, engine: Engine, prices: Prices, bookkeeper: Bookkeeper, *, preheats: bool
+    ) -> None:
+        self.model, self.engine, self.prices, self.bookkeeper, self._preheats = (
+            model,
+            engine,
+            prices,
+            bookkeeper,
+            preheats,
+        )
+        self.pins = pins = PinBook(bookkeeper.database, min_tokens=engine.config.cache.min_tokens)
+        self.limiter, self._billing = RateLimiter(), set[asyncio.Task[Assessment]]()
         self.metrics, self.histories = Metrics(engine), HistoryStore()
         self._assessor, self._preheater = Assessor(model, engine, pins, prices), Preheater(model.prompts, engine)
         self._erasures: deque[tuple[float, Selection]] = deque(maxlen=1024)
 
-    async def start(self, request: ChatRequest) -> Completion:
+    async def start(self, request: ChatRequest, key: Key, request_id: str) -> Completion:
         arrived_at = time.time()
-        self.engine.check_accepting()
+        self.engine.check_accepting(key.tenant)
         prepared = await self._prepare(request)
+        jobs = [each.job for each in prepared]
+        accounts: dict[str, Any] = {"prices": self.prices, "bookkeeper": self.bookkeeper, "limiter": self.limiter}
+        tab = Tab(request_id=request_id, key=key, user=request.user, model=self.model.name, **accounts)
+        await tab.open(_needs(jobs, may_pin=bool(request.markers)))
+        try:
+            ticket = self.engine.submit(*jobs)
+        except RequestError:
+            tab.abandon()
+            raise
+
+        async def assess(prompt: Prompt, reuse: Reuse, is_whole: bool) -> Assessment:
+            may_pin = is_whole and not self.was_erased(request, arrived_at)
+            return await self._assessor.assess(
+                request if may_pin else replace(request, markers=()), prompt, reuse, arrived_at
+            )
 
         def on_reply(output: Output) -> None:
             conversation = request.conversation
@@ -49,15 +81,16 @@ class ChatService:
             prepared=prepared,
             metrics=self.metrics,
             arrived_at=arrived_at,
-            assess=lambda prompt, reuse: self._assessor.assess(
-                replace(request, markers=()) if self.was_erased(request, arrived_at) else request,
-                prompt,
-                reuse,
-                arrived_at,
-            ),
+            ticket=ticket,
+            tab=tab,
+            assess=assess,
             on_reply=on_reply,
-            ticket=self.engine.submit(*(each.job for each in prepared)),
+            billing=self._billing,
         )
+
+    async def finish_billing(self) -> None:
+        if self._billing:
+            await asyncio.wait(self._billing, timeout=_BILLING_SECONDS)
 
     async def quote(self, request: ChatRequest) -> tuple[Assessment, int]:
         """What the prompt would cost now, and the most tokens that could follow. Nothing is computed or changed."""
@@ -90,8 +123,13 @@ class ChatService:
         return any(selection.covers(request.scope.owner) for _, selection in later)
 
     async def _prepare(self, request: ChatRequest) -> list[Prepared]:
-        while True:
-            max_context = self.engine.require_info().max_context
-            prepared = await asyncio.to_thread(Preparer(self.model, request, max_context).prepare)
-            if max_context == self.engine.require_info().max_context:  # a restarted worker may have found less memory
-                return prepared
+        return await asyncio.to_thread(Preparer(self.model, request, self.engine.require_info().max_context).prepare)
+
+
+def _needs(jobs: list[Job], *, may_pin: bool) -> Needs:
+    return Needs(
+        prompt_tokens=sum(len(job.prompt) for job in jobs),
+        may_pin=may_pin,
+        least_output_tokens=sum(job.num_choices for job in jobs if job.max_tokens),
+        most_output_tokens=sum(job.num_choices * job.max_tokens for job in jobs),
+    )

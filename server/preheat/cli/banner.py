@@ -2,9 +2,7 @@
 
 import json
 import shlex
-from dataclasses import astuple
 
-from preheat.billing.prices import dollars
 from preheat.chat.service import ChatService
 from preheat.sizes import format_bytes
 
@@ -20,7 +18,7 @@ def banner(service: ChatService, url: str, *, wanted_context: int, needs_key: bo
         if tokens
     ]
     storage = f"stored in {info.disk_folder}; --cache-disk 0 stops that" if info.disk_folder else "kept in memory only"
-    uncached, cached, output, short_pin, long_pin = (f"${dollars(10**6 * price):.2f}" for price in astuple(prices))
+    uncached, cached, output, short_pin, long_pin = (f"${price}" for price in prices.per_million().values())
     question = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 60})
     key = ' -H "Authorization: Bearer $PREHEAT_API_KEY"' if needs_key else ""
     return f"""
@@ -30,6 +28,7 @@ Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights
   Context   {context}
   Cache     {info.bytes_per_token:,} bytes per token; {", ".join(rooms)}
   Prompts   {storage}
+  Ledger    {service.bookkeeper.database}
   Prices    per million tokens: input {uncached}, cached {cached}, output {output}, pinning {short_pin} or {long_pin}
 
 Send this twice, and compare the `usage` of the replies:

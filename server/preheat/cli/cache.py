@@ -3,7 +3,6 @@
 import json
 import time
 from collections import Counter
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -17,10 +16,11 @@ from preheat.cache.stores.folder import erase_stored, existing_folder
 from preheat.sizes import format_bytes
 
 
-def show_cache(data_dir: Path, *, as_json: bool) -> None:
+def show_cache(database: Database, *, as_json: bool) -> None:
+    data_dir = database.data_dir
     with existing_folder(data_dir) as folder:
         use = {row.tenant: row for row in folder.catalog.use_by_tenant(time.time())} if folder else {}
-    pins = Counter(tenant for tenant, _, _ in PinBook(Database(data_dir)).list_live())
+    pins = Counter(tenant for tenant, _, _ in PinBook(database).list_live())
     rows = [(use.get(tenant) or TenantUse(tenant, 0, 0, 0, 0), pins[tenant]) for tenant in sorted({*use, *pins})]
     if as_json:
         print(
@@ -37,7 +37,7 @@ def show_cache(data_dir: Path, *, as_json: bool) -> None:
         Console().print(table)
 
 
-def clear_cache(data_dir: Path, selection: Selection) -> None:
-    num_pages = erase_stored(data_dir, selection)
-    PinBook(Database(data_dir)).erase(selection)
+def clear_cache(database: Database, selection: Selection) -> None:
+    num_pages = erase_stored(database.data_dir, selection)
+    PinBook(database).erase(selection)
     print(f"Erased {num_pages:,} pages and their pins. A running server keeps what is in its memory: DELETE /v1/cache.")

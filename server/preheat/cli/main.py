@@ -1,19 +1,22 @@
-"""The commands. Their flags are made from the fields of `Settings`."""
+"""The commands. Each imports what it needs, so that the others and --help need not wait for it."""
 
-import inspect
-from collections.abc import Callable
+import json
+import sys
+from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated
 
 import typer
-from pydantic import ByteSize
-from pydantic.fields import FieldInfo
 
 from preheat.cache.keys import Scope, Selection
-from preheat.cli.settings import Settings, UserPath, flag_of, load_settings
+from preheat.cli import key_commands
+from preheat.cli.options import STORAGE, AsJson, with_settings
+from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
-from preheat_model.errors import PreheatError
+
+Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="A day in UTC, which counts too.")]
+Only = Annotated[str | None, typer.Option(help="Only this one's.")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -31,53 +34,8 @@ def preheat(
     """An LLM server that never computes a prompt twice and gives a receipt for every request."""
 
 
-_METAVARS = {int: "N", float: "N", ByteSize: "SIZE", Any: "JSON", UserPath: "PATH", Path: "PATH", str: "TEXT"}
-
-
-def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Values stay text here: `Settings` checks them, wherever they come from."""
-    explanation = f"{field.description} Default: {field.default}." if _has_plain_default(field) else field.description
-    kinds = get_args(field.annotation) or (field.annotation,)
-    if name == "model":
-        declared = typer.Argument(help=explanation, metavar="MODEL")
-    else:
-        metavar = next((label for kind, label in _METAVARS.items() if kind in kinds), "")
-        declared = typer.Option(flag_of(name), help=explanation, metavar=metavar)
-    annotation: Any = Annotated[bool | None if bool in kinds else str | None, declared]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def _has_plain_default(field: FieldInfo) -> bool:
-    return bool(field.default) and not field.default_factory
-
-
-def _with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the flags of these settings, in place of its first parameter."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def run(**options: Any) -> None:
-            flags = {name: value for name in names if (value := options.pop(name)) is not None}
-            try:
-                command(load_settings(flags), **options)
-            except PreheatError as error:
-                typer.echo(f"preheat: {error}", err=True)
-                raise typer.Exit(1) from None
-
-        _, *own = inspect.signature(command).parameters.values()
-        parameters = own + [_parameter(name, Settings.model_fields[name]) for name in names]
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
-
-    return decorate
-
-
-# Each command imports what it needs, so that the others and --help need not wait for it.
-
-
 @app.command()
-@_with_settings(*Settings.model_fields)
+@with_settings(*Settings.model_fields)
 def serve(settings: Settings) -> None:
     """Serve a model. Each flag can also be a PREHEAT_* variable or a line of the --config file."""
     from preheat.cli.serve import run_server
@@ -85,30 +43,95 @@ def serve(settings: Settings) -> None:
     run_server(settings)
 
 
+@app.command()
+@with_settings(*STORAGE)
+def usage(
+    settings: Settings,
+    by: Annotated[
+        list[str] | None,
+        typer.Option("--by", "--group-by", help="Any of key, user, day, model and tenant, or request for single rows."),
+    ] = None,
+    since: Day = None,
+    until: Day = None,
+    key: Only = None,
+    user: Only = None,
+    model_name: Annotated[str | None, typer.Option("--model", help="Only this one's.")] = None,
+    tenant: Only = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with exact amounts.")] = False,
+) -> None:
+    """Show what the ledger holds: by key, unless told otherwise."""
+    from preheat.billing import statements
+    from preheat.billing.usage import UsageQuery, parse_groups, read_usage
+
+    named = {"key": key, "user": user, "model": model_name, "tenant": tenant}
+    filters = {name: value for name, value in named.items() if value is not None}
+    query = UsageQuery(
+        parse_groups(",".join(by or ["key"]), "--by"), since and since.date(), until and until.date(), filters
+    )
+    if not (database := settings.database()).exists:
+        typer.echo(f"There is no ledger in {database.data_dir}.", err=True)
+    if as_csv:
+        statements.write_csv(query, read_usage(database, query), sys.stdout)
+    else:
+        rows = list(read_usage(database, query))
+        print(json.dumps(statements.as_json(query, rows)) if as_json else statements.as_table(query, rows).rstrip())
+
+
+@app.command()
+@with_settings("model", "config", "revision", "rope_scaling", "device", "threads", "cache_device", "random_weights")
+def calibrate(
+    settings: Settings,
+    hourly_cost: Annotated[str, typer.Option(metavar="USD", help="What this hardware costs for an hour.")],
+    output: Annotated[Path, typer.Option(help="The price file to write.")] = Path("prices.toml"),
+    prompt_tokens: Annotated[int, typer.Option(min=16, help="The usual length of a prompt.")] = 1024,
+    streams: Annotated[int, typer.Option(min=1, help="The usual number of replies under way.")] = 8,
+) -> None:
+    """Measure this hardware, and write a price file of what each kind of token costs on it."""
+    from preheat.billing.prices import PICO_PER_DOLLAR, parse_amount
+    from preheat.cli.calibrate import Load, calibrate
+
+    calibrate(
+        settings,
+        parse_amount(hourly_cost, PICO_PER_DOLLAR, 10_000, "--hourly-cost"),
+        Load(prompt_tokens, streams),
+        output,
+    )
+
+
+app.add_typer(key_commands.app, name="keys")
 cache_app = typer.Typer()
 app.add_typer(cache_app, name="cache")
 
 
 @cache_app.callback(invoke_without_command=True)
-@_with_settings("data_dir", "config")
+@with_settings(*STORAGE)
 def cache(
     settings: Settings,
     context: typer.Context,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show what the data folder holds, by tenant."""
     from preheat.cli.cache import show_cache
 
     if context.invoked_subcommand is None:
-        show_cache(settings.data_dir, as_json=as_json)
+        show_cache(settings.database(), as_json=as_json)
     elif any(context.params.values()):  # ignoring them could erase the wrong folder
         raise SettingsError(f"Put the flags after `{context.invoked_subcommand}`.")
 
 
 @cache_app.command()
-@_with_settings("data_dir", "config")
-def clear(settings: Settings, salt: Annotated[str | None, typer.Option(help="Only this cache_salt's.")] = None) -> None:
+@with_settings(*STORAGE)
+def clear(
+    settings: Settings,
+    tenant: Only = None,
+    salt: Annotated[
+        str | None, typer.Option(help="Only this cache_salt's, of that tenant or else of the default one.")
+    ] = None,
+) -> None:
     """Erase the cached prompts and the pins in the data folder."""
     from preheat.cli.cache import clear_cache
 
-    clear_cache(settings.data_dir, Selection() if salt is None else Selection.of(Scope().tenant, salt))
+    clear_cache(
+        settings.database(), Selection(tenant) if salt is None else Selection.of(tenant or Scope().tenant, salt)
+    )

@@ -1,15 +1,22 @@
 """Every setting, declared once. Each is a flag, a PREHEAT_* variable and a line of a TOML file, in that rank."""
 
 import json
+import re
 import tomllib
+from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from preheat.billing.prices import PRESETS, Prices
 from preheat.errors import SettingsError
+
+if TYPE_CHECKING:
+    from preheat.billing.database import Database
 
 
 def _parse_json(value: Any) -> Any:
@@ -20,6 +27,11 @@ def _parse_json(value: Any) -> Any:
 
 
 JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)]
+Words = Annotated[
+    list[Annotated[str, AfterValidator(lambda origin: origin.rstrip("/"))]],
+    NoDecode,
+    BeforeValidator(lambda words: words.replace(",", " ").split() if isinstance(words, str) else words),
+]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
@@ -31,15 +43,20 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on. 0 picks a free one.")
-    api_key: str | None = Field(None, pattern=r"^[!-~]+$", description="The key that clients must send.")
+    api_key: str | None = Field(
+        None, pattern=r"^[!-~]+$", description="An admin key for the default tenant. See also `preheat keys`."
+    )
     generate_api_key: bool = Field(
         False, description="With no --api-key, use the data folder's key. The first start makes and prints it."
     )
     allow_no_key: bool = Field(False, description="Let anyone who can reach the server use it without a key.")
+    cors_origins: Words = Field([], description="Web origins that may call the server, with commas between, or *.")
     data_dir: UserPath = Field(
         default_factory=lambda: platformdirs.user_data_path("preheat"),
         description="Where the server keeps what it stores for its users.",
     )
+    database_url: str | None = Field(None, description="PostgreSQL for keys, pins and the ledger, instead of SQLite.")
+    prices: str = Field("anthropic", description="A TOML file, or a preset: anthropic, openai or deepseek.")
     max_queue: int = Field(1024, ge=1, description="The most requests, queued or running. More get a 429.")
     keep_alive_seconds: float = Field(5, ge=0.001, description="How long a stream may be silent before a keep-alive.")
     drain_seconds: float = Field(60, ge=0, description="How long running requests get to finish after SIGTERM.")
@@ -72,11 +89,24 @@ class Settings(BaseSettings):
     plain_torch: bool = Field(False, description="Use the slow reference back end instead of the tuned kernels.")
     random_weights: bool = Field(False, description="Make up the weights instead of loading them, for benchmarks.")
 
+    def database(self) -> "Database":
+        from preheat.billing.database import Database  # slow to import
+
+        return Database(self.data_dir, self.database_url)
+
+    def read_prices(self) -> Prices:
+        file = Path(self.prices).expanduser()
+        if self.prices.lower() in PRESETS:
+            return PRESETS[self.prices.lower()]
+        if not file.exists():
+            raise SettingsError(f"--prices: {file} is neither a file nor one of {', '.join(PRESETS)}.")
+        return Prices.parse(read_toml(file, parse_float=Decimal), str(file))
+
 
 def load_settings(flags: dict[str, Any]) -> Settings:
     from_environment = EnvSettingsSource(Settings)()
     file = flags.get("config") or from_environment.get("config")
-    from_file = _read_settings_file(Path(file).expanduser()) if file else {}
+    from_file = read_toml(Path(file).expanduser()) if file else {}
     try:
         return Settings(**from_file | from_environment | flags)
     except ValidationError as error:
@@ -96,16 +126,22 @@ def flag_of(name: str) -> str:
 
 def read_text_file(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        data = file.read_bytes()
+        return data.decode(json.detect_encoding(data))  # UTF-8, or UTF-16 as PowerShell writes it
     except OSError as error:
         raise SettingsError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeError:
         raise SettingsError(f"Cannot read {file}: save it as UTF-8.") from None
 
 
-def _read_settings_file(file: Path) -> dict[str, Any]:
+def read_toml(file: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    text = read_text_file(file)
     try:
-        settings = tomllib.loads(read_text_file(file))
+        fields = tomllib.loads(text, parse_float=parse_float)
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(f"{file} is not valid TOML: {error}.") from None
-    return {name.lower().replace("-", "_"): value for name, value in settings.items()}
+        place = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1]
+        name = re.match(r"\s*([\w-]+)\s*[=:]", line)  # the value may be a secret
+        hint = " Put a Windows path between single quotes." if "\\" in line else ""
+        raise SettingsError(f"{f'{name[1]} in ' if name else ''}{file} is not valid TOML: {error}.{hint}") from None
+    return {name.lower().replace("-", "_"): value for name, value in fields.items()}

@@ -48,7 +48,10 @@ class Admission:
         if sequence.waits_for:
             return
         # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
-        if not self._pool.has_room(hit.resident, len(sequence.token_ids), spare_pages=len(running)):
+        spare_pages, tenant = len(running), sequence.owner.tenant
+        if any(other.owner.tenant == tenant for other in running):  # it can wait, rather than flush others' prompts
+            spare_pages += self._pool.num_shielded_from(tenant)
+        if not self._pool.has_room(hit.resident, len(sequence.token_ids), spare_pages=spare_pages):
             return
         reuse = None if state.is_admitted else Reuse({}, self._cache.evidence(hit))
         if state.visit is None and not state.job.is_background:

@@ -16,7 +16,7 @@ class PrefillBudget:
 
     def __init__(self, attention_break_even: float) -> None:
         self._break_even = attention_break_even
-        self._work_per_second = 0.0
+        self._work_per_second, self._turn = 0.0, 0
 
     def work(self, start: int, num_tokens: int) -> float:
         return num_tokens * (1 + (start + num_tokens / 2) / self._break_even)
@@ -33,8 +33,8 @@ class PrefillBudget:
     def share(self, behind: list[Sequence], *, max_tokens: int, busy: bool) -> Iterator[tuple[Sequence, int]]:
         """Grant tokens to sequences, given oldest first.
 
-        The shortest goes first, so a question does not queue behind a document. Half is held for the oldest,
-        so a document is not starved by questions.
+        The shortest goes first, so a question does not queue behind a document. Half is held for the oldest
+        of each tenant in turn, so a document is not starved by questions.
         """
         if not behind:
             return
@@ -42,7 +42,8 @@ class PrefillBudget:
         if behind[0].job.is_background:
             seconds = BACKGROUND_STEP_SECONDS
         left = min(max(self._work_per_second * seconds, MIN_WORK), max_tokens)
-        oldest = behind[0]
+        tenants, self._turn = list(dict.fromkeys(sequence.owner.tenant for sequence in behind)), self._turn + 1
+        oldest = next(sequence for sequence in behind if sequence.owner.tenant == tenants[self._turn % len(tenants)])
         held = min(max(left / 2, 1), self.work(oldest.num_scheduled_tokens, oldest.num_tokens_behind))
         for sequence in sorted(behind, key=lambda sequence: sequence.num_tokens_behind):
             start, least = sequence.num_scheduled_tokens, 0

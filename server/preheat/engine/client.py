@@ -16,21 +16,20 @@ from preheat.engine.messages import (
     Ask,
     Cancel,
     Counted,
-    Erase,
     Failed,
     Job,
     Load,
-    LookUp,
-    MeasureUse,
     Pin,
     Progress,
+    Question,
     Ready,
     Report,
     Submit,
+    Withdraw,
     WorkerConfig,
     frame,
 )
-from preheat.errors import ComputeError, QueueFullError, RequestError, UnavailableError
+from preheat.errors import ComputeError, RateLimitError, RequestError, UnavailableError
 from preheat_model.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -42,8 +41,8 @@ _MAX_RESTART_DELAY_SECONDS = 30
 class Ticket:
     """The jobs of one request. Its holder must `close` it."""
 
-    def __init__(self, engine: "Engine", job_ids: list[int]) -> None:
-        self._engine, self.job_ids = engine, job_ids
+    def __init__(self, engine: "Engine", job_ids: list[int], tenant: str) -> None:
+        self._engine, self.job_ids, self.tenant = engine, job_ids, tenant
         self._events: list[Progress] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
@@ -55,8 +54,18 @@ class Ticket:
                 raise self._error
             self._changed.clear()
             await self._changed.wait()
+        return self.take_events()
+
+    def take_events(self) -> list[Progress]:
         events, self._events = self._events, []
         return events
+
+    async def withdraw(self, job_id: int) -> int | None:
+        """Cancel a job. All of its events have been delivered when this returns what the worker answered."""
+        num_computed: int | None = await self._engine.ask(Withdraw(job_id))
+        if self._error:
+            raise self._error
+        return num_computed
 
     def deliver(self, event: Progress | RequestError) -> None:
         if isinstance(event, RequestError):
@@ -96,18 +105,24 @@ class Engine:
             raise UnavailableError(f"The model is {self.state}. Try again shortly.", code="model_not_ready")
         return self.info
 
-    def check_accepting(self) -> Ready:
+    def check_accepting(self, tenant: str) -> Ready:
+        """A full queue still takes a tenant that has less than an equal share of it."""
         info = self.require_info()
-        if self.num_jobs >= self._max_jobs:
+        if self.num_jobs < self._max_jobs:
+            return info
+        counts = Counter(ticket.tenant for ticket in self._tickets.values() if ticket is not self._background)
+        if counts[tenant] >= self._max_jobs // len({tenant, *counts}):
             message = f"The queue is full ({self._max_jobs} requests). Try again shortly."
-            raise QueueFullError(message, code="rate_limit_exceeded")
+            raise RateLimitError(message, code="rate_limit_exceeded")
         return info
 
     def submit(self, *jobs: Job) -> Ticket:
         """Any job interrupts a background job."""
-        self.check_accepting()
+        info = self.check_accepting(tenant := jobs[0].scope.tenant)
+        if any(len(job.prompt) + job.max_tokens > info.max_context for job in jobs):
+            raise UnavailableError("The worker has restarted with a shorter context. Try again.", code="worker_stopped")
         self.interrupt_background()
-        ticket = Ticket(self, [next(self._ids) for _ in jobs])
+        ticket = Ticket(self, [next(self._ids) for _ in jobs], tenant)
         if jobs[0].is_background:
             self._background = ticket
         for job_id, job in zip(ticket.job_ids, jobs, strict=True):
@@ -130,7 +145,7 @@ class Engine:
         if self.state == "ready":
             self._send(command)
 
-    async def ask(self, question: LookUp | MeasureUse | Erase) -> Any:
+    async def ask(self, question: Question) -> Any:
         self.require_info()
         question_id = next(self._ids)
         self._questions[question_id] = asyncio.get_running_loop().create_future()

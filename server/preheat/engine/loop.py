@@ -21,6 +21,7 @@ from preheat.engine.messages import (
     Pin,
     Report,
     Submit,
+    Withdraw,
 )
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Scheduler
@@ -100,6 +101,10 @@ class StepLoop:
                 self._send(Answer(question_id, self._scheduler.admission.preview(scope.owner, prompt)))
             case Ask(question_id, MeasureUse(tenant)):
                 self._send(Answer(question_id, self._cache.use_of(tenant)))
+            case Ask(question_id, Withdraw(job_id)):
+                answer = Answer(question_id, self._scheduler.withdraw(job_id))
+                self._send(self._scheduler.take_report())
+                self._send(answer)
             case Ask(question_id, Erase(selection)):
                 erasures = self._scheduler.erase(selection)
                 threading.Thread(target=self._answer_when_erased, args=(question_id, erasures), daemon=True).start()

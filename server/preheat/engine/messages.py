@@ -126,9 +126,18 @@ class Erase(NamedTuple):
     selection: Selection
 
 
+class Withdraw(NamedTuple):
+    """Cancels a job. Answered with how many of its tokens have KV, or with None if it had ended."""
+
+    job_id: int
+
+
+Question = LookUp | MeasureUse | Erase | Withdraw
+
+
 class Ask(NamedTuple):
     question_id: int
-    question: LookUp | MeasureUse | Erase
+    question: Question
 
 
 Command = Submit | Cancel | Pin | Ask

@@ -3,7 +3,7 @@
 `plan` may be called once more before the last step is committed, where `can_plan_ahead` says so.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from concurrent.futures import Future
 from itertools import islice, zip_longest
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from preheat.engine.admission import Admission
 from preheat.engine.budget import PrefillBudget
 from preheat.engine.drafts.costs import Observed
 from preheat.engine.drafts.drafter import NO_DRAFT, Draft, Drafter
+from preheat.engine.lineup import Lineup
 from preheat.engine.messages import Counted, Event, Failed, Job, Load, Prefilled, Report, Scored, Token
 from preheat.engine.sequence import JobState, Sequence
 from preheat.engine.step import Step
@@ -36,24 +37,31 @@ class Scheduler:
     ) -> None:
         self._drafter = drafter
         self.cache, self.pool, self.budget, self._limits = cache, cache.pool, budget, limits
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
         self._jobs: dict[int, JobState] = {}
         self._events: list[Event] = []
         self._counts = Counter[Counted]()
         self.admission = Admission(cache, budget.seconds, self._events.append, limits.min_cached_tokens)
+        self.lineup = Lineup(self.admission, self.pool, limits.max_sequences)
+        self.running = self.lineup.running
 
     def submit(self, job_id: int, job: Job, grammar: Future[Matcher] | None = None) -> None:
         """The prompt and `max_tokens` together must fit into the pool."""
         self._jobs[job_id] = state = JobState(job_id, job, grammar=grammar)
         owner, num_choices = job.scope.owner, job.num_choices if job.max_tokens else 1
         state.sequences += (Sequence(state, choice, owner, job.prompt) for choice in range(num_choices))
-        self.waiting += state.sequences
+        self.lineup.add(state.sequences)
 
     def cancel(self, job_id: int, choice: int | None = None) -> None:
         for sequence in self._jobs[job_id].sequences[:] if job_id in self._jobs else ():
             if choice in (None, sequence.choice):
                 self._end(sequence)
+
+    def withdraw(self, job_id: int) -> int | None:
+        """Cancel a job, and tell how many of its tokens have had KV. None if it had ended."""
+        state = self._jobs.get(job_id)
+        num_computed = max(sequence.num_computed_tokens for sequence in state.sequences) if state else None
+        self.cancel(job_id)
+        return num_computed
 
     def fail(self, failure: Failed) -> None:
         if failure.job_id in self._jobs:
@@ -73,15 +81,14 @@ class Scheduler:
 
     def can_plan_ahead(self, in_flight: Step) -> bool:
         """Not if a draw or a draft needs the token in flight on the host, or if someone might have to be preempted."""
-        if in_flight.drafts or self.pool.num_available < len(self.running):
+        if in_flight.drafts or self.lineup.awaits_pause or self.pool.num_available < len(self.running):
             return False
         if any(sequence.job.needs_history for sequence in self.running):
             return False
         return not (in_flight.only_decodes and self._propose(self.running))
 
     def plan(self) -> Step | None:
-        if self._make_room():
-            self._admit()
+        self.lineup.refill()
         streams = [sequence for sequence in self.running if sequence.num_tokens_behind == 1]
         behind = [sequence for sequence in self.running if sequence.num_tokens_behind > 1]
         room = self._limits.max_step_tokens - len(streams)
@@ -123,36 +130,12 @@ class Scheduler:
     def take_report(self) -> Report:
         pool = self.pool
         active, stored = ((pool.num_pages - count) * PAGE_SIZE for count in (pool.num_available, pool.num_free))
-        load = Load(len(self.running), len(self.waiting), active, stored)
+        load = Load(len(self.running), self.lineup.num_waiting, active, stored)
+        self._counts["preemptions"], self.lineup.num_preemptions = self.lineup.num_preemptions, 0
         report = Report(self._events[:], load, self._counts)
         self._events.clear()
         self._counts = Counter()
         return report
-
-    def _make_room(self) -> bool:
-        """Give each sequence a page for its next token, preempting the youngest if need be. False if it did."""
-        count = len(self.running)
-        for sequence in self.running[:]:
-            wanted = sequence.num_scheduled_tokens + sequence.num_tokens_behind
-            while sequence.lease and not self.pool.grow(sequence.lease, wanted):
-                victim = next(other for other in reversed(self.running) if not other.is_loading)
-                self._release(victim)
-                self.waiting.appendleft(victim)
-                self._counts["preemptions"] += 1
-        return len(self.running) == count or not self.running
-
-    def _admit(self) -> None:
-        """In order of arrival, passing over those that wait for something, or whose job has half of the places."""
-        passed_over: list[Sequence] = []
-        while self.waiting and len(self.running) < self._limits.max_sequences:
-            sequence = self.waiting[0]
-            if sequence.is_ready and sequence.state.num_running * 2 < self._limits.max_sequences:
-                self.admission.try_admit(sequence, self.running)
-                if not (sequence.lease or sequence.waits_for):
-                    break
-                sequence.state.num_running += bool(sequence.lease)
-            (self.running if sequence.lease else passed_over).append(self.waiting.popleft())
-        self.waiting.extendleft(reversed(passed_over))
 
     def _propose(self, streams: list[Sequence]) -> dict[Sequence, Draft]:
         return (
@@ -221,17 +204,9 @@ class Scheduler:
         return finish_reason is not None
 
     def _end(self, sequence: Sequence) -> None:
-        if sequence.lease:
-            self._release(sequence)
-        else:
-            self.waiting.remove(sequence)
+        self.lineup.remove(sequence)
         if self._drafter:
             self._drafter.retire(sequence)
         sequence.state.sequences.remove(sequence)
         if not sequence.state.sequences:
             del self._jobs[sequence.state.job_id]
-
-    def _release(self, sequence: Sequence) -> None:
-        self.admission.release(sequence)
-        self.running.remove(sequence)
-        sequence.state.num_running -= 1

@@ -30,8 +30,6 @@ _DELTAS = {
 
 
 class MessageReply(BlockReply):
-    id_prefix = "msg_"
-
     def __init__(self, completion: Completion, model: ServedModel) -> None:
         super().__init__(completion)
         self._envelope: Json = {"id": self.id, "type": "message", "role": "assistant", "model": model.name}

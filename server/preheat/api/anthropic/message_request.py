@@ -1,13 +1,13 @@
 """The body of POST /v1/messages."""
 
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.body import Location, ShortList, WireModel, aliases, invalid
+from preheat.api.body import JsonObject, Location, ShortList, WireModel, aliases, invalid
 from preheat.api.cache_markers import Breakpoint, Markable
-from preheat.api.generation_fields import ConversationBody, Effort, OutputFormat, Reasoning, Refused
+from preheat.api.generation_fields import ConversationBody, Effort, OutputFormat, Reasoning, Refused, UserName
 from preheat.api.transcript import MAX_MESSAGES, Arguments, Part, Parts, Text, Transcript, as_parts
 from preheat.chat.output import call_entry
 from preheat.chat.request import ChatRequest, ToolUse
@@ -82,7 +82,7 @@ class Tool(Markable):
     type: str = "custom"
     name: str
     description: str | None = None
-    input_schema: dict[str, Any] | None = None
+    input_schema: JsonObject | None = None
     strict: bool | None = None
 
 
@@ -107,7 +107,13 @@ class OutputConfig(WireModel):
     format: OutputFormat | None = None
 
 
+class Metadata(WireModel):
+    user_id: UserName = ""
+
+
 class CountBody(ConversationBody):
+    id_prefix = "msg_"
+
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Parts = []
     tools: ShortList[Tool] = []
@@ -116,10 +122,11 @@ class CountBody(ConversationBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat = OutputFormat()
     max_tokens: int | None = Field(None, ge=0)
+    metadata: Metadata = Metadata()
     mcp_servers: Refused = None
 
     def neutral(self, tenant: str) -> ChatRequest:
-        transcript = Transcript(Breakpoint())
+        transcript, self.user = Transcript(Breakpoint()), self.metadata.user_id or self.user
         for index, tool in enumerate(self.tools):
             if tool.type != "custom":
                 raise invalid(["tools", index, "type"], f"{tool.type[:40]!r} is built into Anthropic's own models only")

@@ -13,7 +13,7 @@ from preheat.chat.served_model import ServedModel
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, completion: Completion, model: ServedModel) -> None:
         super().__init__(body, completion, model)

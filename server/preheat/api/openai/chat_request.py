@@ -1,10 +1,10 @@
 """The body of POST /v1/chat/completions."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from preheat.api.body import Json, ShortList, WireModel, aliases, invalid, validated
+from preheat.api.body import Json, JsonObject, ShortList, WireModel, aliases, invalid, validated
 from preheat.api.cache_markers import Breakpoint, Markable
 from preheat.api.generation_fields import ConversationBody, Effort, Reasoning, Refused
 from preheat.api.openai.choices import ChoicesBody
@@ -65,15 +65,17 @@ class Prediction(WireModel):
 
 
 class ChatBody(ChoicesBody, ConversationBody):
+    id_prefix = "chatcmpl-"
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     prompt_cache_options: Breakpoint = Breakpoint()
 
-    tools: ShortList[dict[str, Any]] = []
+    tools: ShortList[JsonObject] = []
     tool_choice: AnyToolChoice = AUTO
     parallel_tool_calls: bool = True
-    functions: ShortList[dict[str, Any]] = []
+    functions: ShortList[JsonObject] = []
     function_call: AnyToolChoice = AUTO
 
     reasoning_effort: Effort | None = None

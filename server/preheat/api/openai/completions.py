@@ -37,6 +37,8 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class CompletionBody(ChoicesBody):
+    id_prefix = "cmpl-"
+
     prompt: Annotated[
         Any, BeforeValidator(_check_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]])
     ]
@@ -64,7 +66,7 @@ class CompletionBody(ChoicesBody):
 
 
 class CompletionReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody, completion: Completion, model: ServedModel) -> None:
         super().__init__(body, completion, model)

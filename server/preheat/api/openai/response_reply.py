@@ -21,8 +21,6 @@ _TEXT_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}
 
 
 class ResponseReply(BlockReply):
-    id_prefix = RESPONSE_PREFIX
-
     def __init__(
         self, body: ResponseBody, completion: Completion, model: ServedModel, keep: Callable[[Json], None]
     ) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from preheat.api.body import Json, Location, ShortList, WireModel, invalid, validated
+from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, invalid, validated
 from preheat.api.cache_markers import Breakpoint, Markable
 from preheat.api.generation_fields import ConversationBody, Effort, OutputFormat, Reasoning, Refused
 from preheat.api.openai.response_tools import Toolbox, wrap_input
@@ -63,6 +63,8 @@ class TextOptions(WireModel):
 
 
 class ResponseBody(ConversationBody):
+    id_prefix = RESPONSE_PREFIX
+
     input: Annotated[
         list[Item],
         Field(max_length=MAX_MESSAGES, fail_fast=True),
@@ -71,16 +73,16 @@ class ResponseBody(ConversationBody):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    metadata: dict[str, str] = {}
+    metadata: JsonObject = {}
     prompt_cache_options: CacheOptions = CacheOptions()
 
-    tools: ShortList[dict[str, Any]] = []
-    tool_choice: str | dict[str, Any] = "auto"
+    tools: ShortList[JsonObject] = []
+    tool_choice: str | JsonObject = "auto"
     parallel_tool_calls: bool = True
 
     max_output_tokens: int | None = Field(None, ge=0)
     reasoning: ReasoningOptions = ReasoningOptions()
-    text: dict[str, Any] = {}
+    text: JsonObject = {}
     include: ShortList[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 

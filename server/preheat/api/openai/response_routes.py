@@ -3,7 +3,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
-from preheat.api.access import tenant_of
+from preheat.api.access import key_of
 from preheat.api.body import Json, documented, json_response
 from preheat.api.gateway import Gateway
 from preheat.api.openai.response_reply import ResponseReply, started_response
@@ -45,13 +45,13 @@ def response_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/{response_id}")
     async def retrieve_response(request: Request, response_id: str) -> Response:
-        if not (history := await asyncio.to_thread(service.histories.get, tenant_of(request), response_id)):
+        if not (history := await asyncio.to_thread(service.histories.get, key_of(request).tenant, response_id)):
             raise _not_found(response_id)
         return json_response(history.reply)
 
     @router.delete("/{response_id}")
     async def delete_response(request: Request, response_id: str) -> Json:
-        if not service.histories.delete(tenant_of(request), response_id):
+        if not service.histories.delete(key_of(request).tenant, response_id):
             raise _not_found(response_id)
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 

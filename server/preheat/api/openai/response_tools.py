@@ -1,11 +1,10 @@
 """The tools of a Responses request, as the plain functions that a model is shown."""
 
 import json
-from typing import Any
 
 from pydantic_core import from_json
 
-from preheat.api.body import Json, Location, ShortList, WireModel, invalid, validated
+from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, invalid, validated
 from preheat.api.cache_markers import Markable
 from preheat.api.openai.tool_choice import flat_name
 from preheat.api.transcript import Transcript
@@ -23,10 +22,10 @@ class ResponseTool(Markable):
     type: str = "function"
     name: str = ""
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
     format: InputFormat = InputFormat()
-    tools: ShortList[dict[str, Any]] = []
+    tools: ShortList[JsonObject] = []
 
     def as_function(self, name: str) -> Json:
         if self.type == "function":

@@ -2,10 +2,11 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from preheat.cache.eviction import fair_shares
 from preheat.cache.keys import Selection
 from preheat.cache.nodes import TOKEN_BYTES, PageNode
 
@@ -65,6 +66,8 @@ class Catalog:
         self._db.execute("PRAGMA synchronous = NORMAL")
         if not version:
             self._db.executescript(_SCHEMA)
+        with suppress(sqlite3.OperationalError):  # it only saves time, and the disk may be full
+            self._db.execute("CREATE INDEX IF NOT EXISTS pages_by_tenant ON pages (tenant)")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -102,17 +105,29 @@ class Catalog:
         self._db.executemany("DELETE FROM pages WHERE key = ?", [(key,) for key in keys])
 
     def over(self, max_bytes: int, now: float) -> list[bytes]:
-        """The pages that must go for the rest to fit: by rank, and pinned ones last."""
-        excess, keys = self.total_bytes - max_bytes, []
-        for condition in ("pinned_until <= ? ORDER BY rank", "pinned_until > ? ORDER BY pinned_until"):
-            if excess > 0:
-                with closing(
-                    self._db.execute(f"SELECT key, size FROM pages WHERE {condition}, depth DESC", [now])
-                ) as rows:
-                    while excess > 0 and (row := rows.fetchone()):
-                        keys.append(row[0])
-                        excess -= row[1]
-        return keys
+        """The pages that must go for the rest to fit: by rank, those within a fair share later, pinned ones last."""
+        excess, keys = self.total_bytes - max_bytes, dict[bytes, None]()
+        by_rank, by_expiry = "pinned_until <= ? ORDER BY rank", "pinned_until > ? ORDER BY pinned_until"
+        surpluses = self._surpluses(max_bytes, now) if excess > 0 else {}
+        for condition, spares_shares in ((by_rank, bool(surpluses)), (by_rank, False), (by_expiry, False)):
+            query = f"SELECT key, size, tenant FROM pages WHERE {condition}, depth DESC"
+            with closing(self._db.cursor()) as cursor:
+                for key, size, tenant in cursor.execute(query, [now]) if excess > 0 else ():
+                    if key in keys or (spares_shares and surpluses[tenant] <= 0):
+                        continue
+                    keys[key], excess = None, excess - size
+                    surpluses[tenant] = surpluses.get(tenant, 0) - size
+                    if excess <= 0:
+                        break
+        return list(keys)
+
+    def _surpluses(self, max_bytes: int, now: float) -> dict[str, int]:
+        """Each tenant's bytes above its fair share. Empty for a lone tenant, which spares reading every row."""
+        if self._db.execute("SELECT (SELECT min(tenant) FROM pages) = (SELECT max(tenant) FROM pages)").fetchone()[0]:
+            return {}
+        rows = self._db.execute("SELECT tenant, sum(size), max(used_at) FROM pages GROUP BY tenant").fetchall()
+        shares = fair_shares({tenant: used_at for tenant, _, used_at in rows}, max_bytes, now)
+        return {tenant: size - shares[tenant] for tenant, size, _ in rows}
 
     def unused_since(self, cutoff: float, now: float) -> list[bytes]:
         query = "SELECT key FROM pages WHERE used_at < ? AND pinned_until <= ?"

@@ -29,7 +29,7 @@ class RamStore:
             self.drop([node.key])
             self._order.put(node, time.time())
             if not (self._free or self._allocate()):
-                evicted.append((victim := self._order.pop(time.time())).key)
+                evicted.append((victim := self._order.pop(node.root.owner.tenant, time.time())).key)
                 self.drop([victim.key])
                 if victim is node:
                     continue

@@ -1,17 +1,16 @@
-"""Pins in a real SQLite file."""
+"""Pins in a real database."""
 
-import sqlite3
 import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from preheat.billing.database import Database, metadata
+from preheat.billing.database import REVISION, Database
 from preheat.billing.pins import PinBook, Prefixes, Wish
+from preheat.billing.tables import metadata
 from preheat.cache.keys import Scope
 from preheat.errors import StorageError
 
@@ -25,7 +24,7 @@ def clock(monkeypatch):
 
 def settle(folder, *wishes, first=0, scope=Scope(), model="m", max_tokens=10**6, **options):
     prompt = Prefixes(scope.owner, model, array("i", range(first, first + 2000)))
-    book = PinBook(Database(folder), min_tokens=options.pop("min_tokens", 0))
+    book = PinBook(Database(folder, options.pop("url", None)), min_tokens=options.pop("min_tokens", 0))
     return book.settle(
         prompt, [Wish(*wish) for wish in wishes], arrived_at=time.time(), max_tokens=max_tokens, **options
     )
@@ -76,9 +75,11 @@ def test_the_quota_counts_overlaps_once_and_is_divided_among_tenants(tmp_path):
     assert statuses(9, min_tokens=10) == ["too_short"]
 
 
-def test_servers_that_race_cannot_pass_the_quota(tmp_path):
+def test_servers_that_race_cannot_pass_the_quota(store):
     with ThreadPoolExecutor(8) as pool:
-        outcomes = pool.map(lambda first: settle(tmp_path, (640, 300), first=first, max_tokens=2000), range(8))
+        outcomes = pool.map(
+            lambda first: settle(store.data_dir, (640, 300), url=store.url, first=first, max_tokens=2000), range(8)
+        )
         assert sorted(outcome.statuses[0] for outcome in outcomes) == ["no_room"] * 5 + ["pinned"] * 3
 
 
@@ -88,10 +89,10 @@ def test_a_pin_that_cannot_be_recorded_is_not_promised(tmp_path):
     assert (pinning.statuses, pinning.live) == (["not_recorded"], [])
 
 
-def test_the_migrations_build_the_declared_schema_and_refuse_a_newer_one(tmp_path):
-    with Database(tmp_path).transaction(writes=False) as connection:
+def test_the_migrations_build_the_declared_schema_and_refuse_a_newer_one(store):
+    with store.database.transaction(writes="schema") as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
-    with closing(sqlite3.connect(Database(tmp_path).file)) as connection, connection:
-        connection.execute("UPDATE alembic_version SET version_num = 'later'")
+        assert connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == REVISION
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '99'")
     with pytest.raises(StorageError, match="newer release"):
-        PinBook(Database(tmp_path)).list_live()
+        PinBook(Database(store.data_dir, store.url)).list_live()

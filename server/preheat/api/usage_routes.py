@@ -1,0 +1,75 @@
+"""GET /v1/usage."""
+
+import asyncio
+import io
+from datetime import date
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from preheat.api.access import key_of
+from preheat.api.body import Json, json_response
+from preheat.billing import statements
+from preheat.billing.database import Database
+from preheat.billing.keys import Key
+from preheat.billing.prices import dollars
+from preheat.billing.usage import UsageQuery, parse_groups, read_usage, spending_of
+from preheat.errors import ForbiddenError, RequestError
+
+MAX_ROWS = 50_000
+Name = Annotated[str | None, Field(max_length=1024, pattern=r"^[^\x00]*$")]
+
+
+class UsageParameters(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # a misspelt filter must not widen an invoice
+
+    group_by: list[str] = Field(
+        ["key"], description="Any of key, user, day, model and tenant, or request for single rows."
+    )
+    since: date | None = None
+    until: date | None = Field(None, description="Days are UTC's, and both ends count.")
+    key: Name = None
+    user: Name = None
+    model: Name = None
+    tenant: Name = None
+    format: Literal["json", "csv", "table"] = "json"
+
+
+def usage_routes(database: Database) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/v1/usage")
+    async def report_usage(request: Request, asked: Annotated[UsageParameters, Query()]) -> Response:
+        """The ledger of the caller's tenant. An admin key sees every tenant's."""
+        key, filters = key_of(request), asked.model_dump(include={"key", "user", "model", "tenant"}, exclude_none=True)
+        if key.role != "admin" and filters.setdefault("tenant", key.tenant) != key.tenant:
+            raise ForbiddenError("Only an admin key may see another tenant's usage.", param="tenant", code="wrong_role")
+        query = UsageQuery(parse_groups(",".join(asked.group_by), "group_by"), asked.since, asked.until, filters)
+        return await asyncio.to_thread(_report, database, query, asked.format, key)
+
+    return router
+
+
+def _report(database: Database, query: UsageQuery, form: str, key: Key) -> Response:
+    rows = list(read_usage(database, query, MAX_ROWS + 1))
+    if len(rows) > MAX_ROWS:
+        raise RequestError(
+            f"That is more than {MAX_ROWS:,} rows. Ask for fewer days, or use `preheat usage`.", param="group_by"
+        )
+    if form == "table":
+        return PlainTextResponse(statements.as_table(query, rows))
+    if form == "csv":
+        statements.write_csv(query, rows, text := io.StringIO())
+        return Response(text.getvalue(), media_type="text/csv")
+    return json_response(statements.as_json(query, rows) | {"budget": _budget(database, key)})
+
+
+def _budget(database: Database, key: Key) -> Json | None:
+    if not key.has_budget:
+        return None
+    (spent,) = spending_of(database, [key])
+    amounts = {"total": key.budget, "monthly": key.monthly_budget, "spent": spent.total}
+    amounts |= {"spent_this_month": spent.this_month, "left": spent.left_of(key)}
+    return {name: None if amount is None else dollars(amount) for name, amount in amounts.items()}

@@ -1,0 +1,131 @@
+"""Writes to the ledger from the event loop. All that waits goes into one transaction, and none of it is given up."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from preheat.billing import ledger
+from preheat.billing.database import Database
+from preheat.billing.ledger import Claim, Entry, Grant
+from preheat.billing.presence import Presence
+from preheat.errors import StorageError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS, _TENDING_SECONDS = 0.25, 2
+_MAX_BATCH, _MAX_BACKLOG = 500, 100_000
+
+
+@dataclass
+class _Task:
+    work: Claim | Entry | str
+    """A string names a request whose reservation is to be released."""
+    is_awaited_in_outage: bool
+    done: asyncio.Future[Any] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+
+
+class Bookkeeper:
+    def __init__(self, database: Database) -> None:
+        self.database, self._presence = database, Presence(database.data_dir)
+        self._thread = ThreadPoolExecutor(1, "ledger")
+        self._tasks: list[_Task] = []
+        self._has_tasks, self._is_idle = asyncio.Event(), asyncio.Event()
+        self._has_reserved = False
+        self._tended_at = 0.0
+        self.is_failing = False
+
+    def require_working(self) -> None:
+        if self.is_failing:
+            raise _unavailable()
+
+    async def reserve(self, claim: Claim, *, waits_out_outage: bool) -> Grant:
+        self._has_reserved = True
+        grant: Grant | None = await asyncio.shield(self._add(claim, waits_out_outage))
+        if grant is None:
+            self.release(claim.request_id)
+            raise _unavailable()
+        return grant
+
+    def release(self, request_id: str) -> None:
+        self._add(request_id, False)
+
+    async def record(self, entry: Entry, *, waits_out_outage: bool) -> None:
+        """Otherwise an outage leaves the entry in memory, to be written later."""
+        if waits_out_outage or len(self._tasks) < _MAX_BACKLOG:
+            done = self._add(entry, waits_out_outage)
+            if waits_out_outage or not self.is_failing:
+                await asyncio.shield(done)
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        while True:
+            batch = self._tasks[:_MAX_BATCH]
+            try:
+                grants = await asyncio.get_running_loop().run_in_executor(self._thread, self._write, batch)
+            except Exception as error:  # whatever it was, the entries must not be lost
+                self._note_outage(error)
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            if self.is_failing:
+                logger.info("The ledger can be written again.")
+            self.is_failing = False
+            del self._tasks[: len(batch)]
+            for task, grant in zip(batch, grants, strict=True):
+                if not task.done.done():
+                    task.done.set_result(grant)
+            if not self._tasks:
+                self._has_tasks.clear()
+                self._is_idle.set()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_tasks.wait(), _TENDING_SECONDS)
+
+    async def flush(self) -> None:
+        """Entries that cannot be written in time go to the log, where an operator can find them."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_idle.wait(), _TENDING_SECONDS)
+        for task in self._tasks:
+            if isinstance(task.work, Entry):
+                logger.error("Not written to the ledger: %r", task.work.row())
+
+    def _add(self, work: Claim | Entry | str, is_awaited_in_outage: bool) -> asyncio.Future[Any]:
+        self._tasks.append(_Task(work, is_awaited_in_outage))
+        self._has_tasks.set()
+        self._is_idle.clear()
+        return self._tasks[-1].done
+
+    def _note_outage(self, error: Exception) -> None:
+        if not self.is_failing:
+            logger.error("%s The ledger will be tried again.", error, exc_info=not isinstance(error, StorageError))
+        self.is_failing = True
+        for task in self._tasks:
+            if not (task.is_awaited_in_outage or task.done.done()):
+                task.done.set_result(None)
+
+    def _write(self, batch: list[_Task]) -> list[Grant | None]:
+        dead = self._presence.dead_server_ids() if time.monotonic() > self._tended_at + _TENDING_SECONDS else None
+        tends = dead is not None and bool(dead or self._has_reserved)
+        if not (batch or tends):
+            return []
+        works, server_id = [task.work for task in batch], self._presence.server_id
+        if self._has_reserved:
+            self._presence.announce()
+        with self.database.transaction(writes="ledger") as connection:
+            if tends:
+                ledger.tend_reservations(connection, server_id, dead or ())
+            grants = [
+                ledger.reserve(connection, work, server_id) if isinstance(work, Claim) else None for work in works
+            ]
+            ledger.record(connection, [work for work in works if isinstance(work, Entry)])
+            ledger.release(connection, [work for work in works if isinstance(work, str)])
+        if dead is not None:
+            self._presence.forget(dead)
+            self._tended_at = time.monotonic()
+        return grants
+
+
+def _unavailable() -> UnavailableError:
+    return UnavailableError("The ledger cannot be written just now. Try again shortly.", code="ledger_unavailable")

@@ -1,0 +1,102 @@
+"""Builds the server's parts from its settings."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fastapi import FastAPI
+
+from preheat.api.access import AccessRules
+from preheat.api.app import create_app
+from preheat.billing.bookkeeper import Bookkeeper
+from preheat.billing.database import Database
+from preheat.chat.served_model import ServedModel
+from preheat.chat.service import ChatService
+from preheat.cli.settings import Settings, read_text_file
+from preheat.engine.client import Engine
+from preheat.engine.messages import CacheConfig, WorkerConfig
+from preheat.errors import SettingsError, StorageError
+from preheat_model.checkpoint import Checkpoint
+from preheat_model.config import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+
+class Assembly(NamedTuple):
+    app: FastAPI
+    service: ChatService
+
+
+@contextlib.asynccontextmanager
+async def assembled(settings: Settings, config: WorkerConfig, operator_digest: str | None) -> AsyncIterator[Assembly]:
+    """The worker is still loading. Leaving the context settles all bills, and stops it."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take the kernels' cores
+    engine = Engine(config, max_jobs=settings.max_queue)
+    await engine.spawn()
+    try:
+        bookkeeper = Bookkeeper(_opened(settings.database()))
+        model, prices = _served_model(settings, config), settings.read_prices()
+        service = ChatService(model, engine, prices, bookkeeper, preheats=not settings.no_preheat)
+        rules = AccessRules(operator_digest, not settings.allow_no_key, settings.cors_origins)
+        bookkeeping = asyncio.create_task(bookkeeper.run())
+        try:
+            yield Assembly(create_app(service, rules, keep_alive_seconds=settings.keep_alive_seconds), service)
+        finally:
+            await service.finish_billing()
+            await bookkeeper.flush()
+            bookkeeping.cancel()
+    finally:
+        await engine.stop()
+
+
+def _opened(database: Database) -> Database:
+    """Migrates it, or finds out now that it cannot be read. A folder that cannot be written has no keys to guard."""
+    try:
+        with database.transaction():
+            pass
+    except StorageError as error:
+        if database.exists:
+            raise
+        logger.warning("%s Nothing will be recorded until that changes.", error)
+    return database
+
+
+def worker_config(settings: Settings) -> WorkerConfig:
+    checkpoint = Checkpoint.fetch(settings.model, revision=settings.revision, with_weights=not settings.random_weights)
+    model = ModelConfig.parse(checkpoint.read_json("config.json"), settings.rope_scaling)
+    if settings.max_context and settings.max_context > model.max_context:
+        raise SettingsError(f"--max-context: this model reads at most {model.max_context} tokens. See --rope-scaling.")
+    return WorkerConfig(
+        checkpoint=checkpoint,
+        model=model,
+        device=settings.device,
+        threads=settings.threads,
+        plain_torch=settings.plain_torch,
+        random_weights=settings.random_weights,
+        speculates=not settings.no_speculation,
+        max_context=settings.max_context or model.max_context,
+        cache=CacheConfig(
+            device_bytes=settings.cache_device,
+            ram_bytes=settings.cache_ram,
+            disk_bytes=settings.cache_disk,
+            data_dir=settings.data_dir.absolute(),
+            disk_write_rate=settings.cache_write_rate,
+            expiry_seconds=settings.cache_days * 24 * 3600,
+            min_tokens=settings.min_cache_tokens,
+        ),
+    )
+
+
+def _served_model(settings: Settings, config: WorkerConfig) -> ServedModel:
+    folder = Path(settings.model).expanduser()
+    return ServedModel(
+        settings.model_name or (folder.resolve().name if folder.is_dir() else settings.model),
+        config.checkpoint,
+        vocab_size=config.model.vocab_size,
+        template=read_text_file(settings.chat_template) if settings.chat_template else None,
+        template_variables=settings.template_kwargs,
+    )

@@ -1,0 +1,105 @@
+"""Which sequences hold pages and which wait. Tenants take turns, and within a tenant the order is that of arrival."""
+
+from collections import defaultdict, deque
+
+from preheat.cache.pool import PagePool
+from preheat.engine.admission import Admission
+from preheat.engine.sequence import Sequence
+from preheat_model.batch import pages_for
+
+
+class Lineup:
+    def __init__(self, admission: Admission, pool: PagePool, max_running: int) -> None:
+        self._admission, self._pool, self._max_running = admission, pool, max_running
+        self._lines = defaultdict[str, deque[Sequence]](deque)  # the tenant that was served longest ago comes first
+        self.running: list[Sequence] = []  # oldest first
+        self.num_preemptions = 0
+        self.awaits_pause = False
+        """Someone is to be set aside as soon as no step is in flight."""
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(map(len, self._lines.values()))
+
+    def add(self, sequences: list[Sequence]) -> None:
+        tenant = sequences[0].owner.tenant
+        if tenant not in self._lines:
+            self._lines = defaultdict(deque, {tenant: deque()} | self._lines)
+        self._lines[tenant] += sequences
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.lease:
+            self._admission.release(sequence)
+            self.running.remove(sequence)
+            sequence.state.num_running -= 1
+        else:
+            self._lines[sequence.owner.tenant].remove(sequence)
+
+    def refill(self) -> None:
+        """Give each running sequence a page for its next token, and admit those that there is room for."""
+        before, self.awaits_pause = self.num_preemptions, False
+        for sequence in self.running[:]:
+            wanted = sequence.num_scheduled_tokens + sequence.num_tokens_behind
+            while sequence.lease and not self._pool.grow(sequence.lease, wanted):
+                greediest = self._greediest()
+                assert greediest
+                self._set_aside(greediest)
+        if self._lines and (self.num_preemptions == before or not self.running):
+            self._admit()
+
+    def _admit(self) -> None:
+        """Passes over those that wait for something else, or whose job has half of the places."""
+        passed_over: list[Sequence] = []
+        while tenants := [tenant for tenant, line in self._lines.items() if line]:
+            tenant = tenants[0] if len(tenants) == 1 else min(tenants, key=self._shares().__getitem__)
+            sequence = self._lines[tenant][0]
+            if sequence.is_ready and sequence.state.num_running * 2 < self._max_running and not self._seat(sequence):
+                break
+            self._lines[tenant].popleft()
+            if sequence.lease:
+                self.running.append(sequence)
+                sequence.state.num_running += 1
+                self._lines[tenant] = self._lines.pop(tenant)
+            else:
+                passed_over.append(sequence)
+        for sequence in reversed(passed_over):
+            self._lines[sequence.owner.tenant].appendleft(sequence)
+        for tenant in [tenant for tenant, line in self._lines.items() if not line]:
+            del self._lines[tenant]
+
+    def _seat(self, sequence: Sequence) -> bool:
+        """False if there is no room. Another tenant must make some, if it then still has the larger share."""
+        while True:
+            if len(self.running) < self._max_running:
+                self._admission.try_admit(sequence, self.running)
+                if sequence.lease or sequence.waits_for:
+                    return True
+            rival = self._greediest()
+            if rival is None or rival.owner.tenant == sequence.owner.tenant:
+                return False
+            shares = self._shares([*(other for other in self.running if other is not rival), sequence])
+            if shares[rival.owner.tenant] < shares[sequence.owner.tenant]:
+                return False
+            if rival.num_scheduled_tokens > rival.num_computed_tokens:
+                self.awaits_pause = True
+                return False
+            self._set_aside(rival)
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self._lines[sequence.owner.tenant].appendleft(sequence)
+        self.num_preemptions += 1
+
+    def _greediest(self) -> Sequence | None:
+        """The youngest sequence of the tenant with the largest share."""
+        shares = self._shares()
+        movable = (sequence for sequence in reversed(self.running) if not sequence.is_loading)
+        return max(movable, key=lambda sequence: shares[sequence.owner.tenant], default=None)
+
+    def _shares(self, sequences: list[Sequence] | None = None) -> defaultdict[str, float]:
+        """Each tenant's part of the places or of the pages, whichever is larger."""
+        places, pages = defaultdict[str, float](float), defaultdict[str, float](float)
+        for sequence in self.running if sequences is None else sequences:
+            places[sequence.owner.tenant] += 1 / self._max_running
+            pages[sequence.owner.tenant] += pages_for(len(sequence.token_ids)) / self._pool.num_pages
+        return defaultdict(float, {tenant: max(share, pages[tenant]) for tenant, share in places.items()})
