@@ -18,7 +18,8 @@ ask() {
   curl -sS "$url" -d '{"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0,
     "cache_control": {"type": "ephemeral"}}' |
     grep -o '"content":"[^"]*Paris[^"]*".*"status":"pinned"' >/dev/null
-  echo "$1: answered, and recorded a pin"
+  curl -fsS "${url%/v1/*}/console/main.js" >/dev/null
+  echo "$1: answered, recorded a pin, and has its console"
   kill "$server"
   wait "$server"
   server=

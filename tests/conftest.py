@@ -13,7 +13,10 @@ os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
 from preheat_model.checkpoint import Checkpoint
 from tests.support import checkpoints
+from tests.support.live import require
 from tests.support.storage import Postgres, Store, find_programs
+
+pytest_plugins = ["tests.support.servers"]
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -46,9 +49,7 @@ def tiny_folder(smol_folder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def postgres():
-    if not find_programs():
-        assert not os.environ.get("PREHEAT_TEST_POSTGRES"), "PostgreSQL is required, and initdb was not found"
-        pytest.skip("needs PostgreSQL's initdb")
+    require(find_programs(), "PostgreSQL's initdb")
     with Postgres() as cluster:
         yield cluster
 

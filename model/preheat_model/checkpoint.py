@@ -19,14 +19,19 @@ class Checkpoint:
     @classmethod
     def fetch(cls, model: str, *, revision: str | None = None, with_weights: bool = True) -> "Checkpoint":
         """Open the folder `model`, or else download the hub repository of that name."""
+        checkpoint = cls.fetch_any(model, revision=revision)
+        ModelConfig.parse(checkpoint.read_json("config.json"))  # refuse before gigabytes are fetched
+        return cls.fetch_any(model, revision=revision, with_weights=True) if with_weights else checkpoint
+
+    @classmethod
+    def fetch_any(cls, model: str, *, revision: str | None = None, with_weights: bool = False) -> "Checkpoint":
+        """Also one that cannot be served."""
         folder = Path(model).expanduser()
         if folder.is_dir():
             return cls(folder.resolve())
         if folder.is_absolute() or folder.exists() or model.startswith("."):
             raise LoadError(f"Cannot load {model}: there is no such folder.")
-        checkpoint = cls(_download(model, revision, _SMALL_FILES))
-        ModelConfig.parse(checkpoint.read_json("config.json"))  # refuse before gigabytes are fetched
-        return cls(_download(model, revision, _WEIGHT_FILES)) if with_weights else checkpoint
+        return cls(_download(model, revision, _SMALL_FILES + _WEIGHT_FILES * with_weights))
 
     def read_text(self, name: str) -> str:
         try:

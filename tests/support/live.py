@@ -14,6 +14,7 @@ import anthropic
 import httpx
 import openai
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = [sys.executable, "-m", "preheat", "serve"]
@@ -23,6 +24,12 @@ _UNUSED_DATA_DIR = tempfile.TemporaryDirectory()  # so that no test can touch th
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREHEAT_")}
     return inherited | {"PREHEAT_DATA_DIR": _UNUSED_DATA_DIR.name} | extra
+
+
+def require(program, name):
+    if not program:
+        (pytest.fail if os.environ.get("PREHEAT_TEST_ALL") else pytest.skip)(f"needs {name}")
+    return program
 
 
 def wait_for(condition, seconds=120):

@@ -73,6 +73,11 @@ class Candidates:
         """Drop the tokens whose probability is below the floor, but never the likeliest."""
         self.keep(self.probabilities, floor.minimum(highest(self.probabilities)))
 
+    def chances_of(self, row: int, token_ids: Tensor) -> Tensor:
+        if self.token_ids is None:
+            return self.probabilities[row, token_ids]
+        return (self.probabilities[row] * (self.token_ids[row] == token_ids[:, None])).sum(1)
+
     def shorten(self, count: int) -> None:
         """Go on with only the best candidates, the best first."""
         self.logits, self.token_ids = best_of(self.logits, count)

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -80,6 +80,7 @@ class SamplingParams:
     seed: int = 0
     top_logprobs: int | None = None
     """None asks for no logprobs, and 0 for the drawn token's alone."""
+    reports_chances: bool = False
 
     @classmethod
     def of_checkpoint(cls, generation_config: Mapping[str, Any]) -> Self:
@@ -166,6 +167,8 @@ class Logprobs(NamedTuple):
 
     drawn: float
     top: list[tuple[int, float]]
+    chances: Sequence[float] = ()
+    """If asked for: the chance that each of `top` had of being drawn, after all of those."""
 
 
 class Sample(NamedTuple):

@@ -49,18 +49,43 @@ class Samples:
         for draw, token_id, peak, chance in zip(self._draws, token_ids, peaks, chances, strict=True):
             logprobs = None
             if (count := draw.params.top_logprobs) is not None:
-                drawn, top, top_ids = next(scored)
-                logprobs = Logprobs(drawn, list(zip(top_ids, top, strict=True))[:count])
+                drawn, top, top_ids, top_chances = next(scored)
+                shown = top_chances[:count] if draw.params.reports_chances else ()
+                logprobs = Logprobs(drawn, list(zip(top_ids, top, strict=True))[:count], shown)
             excess = -math.log2(chance) - (draw.params.mirostat_tau or 0) if chance > 0 else 0
             samples.append(Sample(token_id, math.isfinite(peak), logprobs, draw.excess_surprise + excess))
         return samples
 
 
+class _Scores:
+    """The logprobs of the rows that ask for them, taken before any stage changes the logits."""
+
+    def __init__(self, logits: Tensor, draws: Sequence[Draw], upload: Upload) -> None:
+        self._rows, self._upload = (
+            [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None],
+            upload,
+        )
+        self._logprobs = _rows_of(logits, self._rows, upload).log_softmax(1)
+        self._top, self._top_ids = best_of(self._logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
+        self._chances = torch.zeros_like(self._top)
+
+    def note_chances(self, rows: list[int], tokens: Candidates, certain_ids: Tensor | None) -> None:
+        for index, (row, draw) in enumerate(zip(rows, tokens.draws, strict=True)):
+            if draw.params.reports_chances and row in self._rows:
+                top_ids = self._top_ids[place := self._rows.index(row)]
+                self._chances[place] = (
+                    top_ids == certain_ids[row] if certain_ids is not None else tokens.chances_of(index, top_ids)
+                )
+
+    def figures(self, token_ids: Tensor) -> list[Tensor]:
+        drawn = self._logprobs.gather(1, _rows_of(token_ids, self._rows, self._upload)[:, None])[:, 0]
+        return [drawn, self._top, self._top_ids, self._chances]
+
+
 def sample(logits: Tensor, draws: Sequence[Draw], upload: Upload, masks: Mapping[int, Mask] = {}) -> Samples:
     """`logits` is [draws, vocabulary] in float32, and is overwritten. `masks` has the rows under a grammar."""
     peaks = logits.amax(1)  # a NaN wins, so the peak shows it
-    scored_rows = [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None]
-    logprobs = _rows_of(logits, scored_rows, upload).log_softmax(1) if scored_rows else None
+    scores = _Scores(logits, draws, upload) if any(draw.params.top_logprobs is not None for draw in draws) else None
 
     groups = defaultdict[Plan, list[int]](list)
     for row, draw in enumerate(draws):
@@ -76,12 +101,9 @@ def sample(logits: Tensor, draws: Sequence[Draw], upload: Upload, masks: Mapping
         token_ids[places] = (columns if tokens.token_ids is None else tokens.token_ids.gather(1, columns))[:, 0]
         if "mirostat" in plan.stages:
             chances[places] = tokens.probabilities.gather(1, columns)[:, 0]
-
-    if logprobs is None:
-        return Samples(draws, token_ids, [peaks, chances])
-    drawn = logprobs.gather(1, _rows_of(token_ids, scored_rows, upload)[:, None])[:, 0]
-    top = best_of(logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
-    return Samples(draws, token_ids, [peaks, chances, drawn, *top])
+        if scores:
+            scores.note_chances(rows, tokens, token_ids if plan.is_greedy else None)
+    return Samples(draws, token_ids, [peaks, chances, *(scores.figures(token_ids) if scores else ())])
 
 
 def run_stages(tokens: Candidates, plan: Plan, masks: Sequence[Mask | None]) -> None:

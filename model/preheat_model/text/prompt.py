@@ -46,6 +46,7 @@ class RawPrompt(NamedTuple):
     path: str = "prompt"
     adds_opening: bool = True
     """Whether text gets the tokenizer's beginning-of-text token, unless it has it."""
+    parses_controls: bool = True
 
 
 @dataclass(frozen=True)
@@ -84,23 +85,24 @@ class Prompt:
 class PromptBuilder:
     """Safe to call from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, memo_bytes: int = _MEMO_BYTES) -> None:
         self._tokenizer, self._template = tokenizer, template
         self._guard, self.tool_support = ControlGuard(tokenizer.controls), ToolSupport(template)
-        self._memo = LRUCache[Hashable, tuple[Encoded, int]](_MEMO_BYTES, getsizeof=lambda entry: entry[1])
+        self._memo = LRUCache[Hashable, tuple[Encoded, int]](memo_bytes, getsizeof=lambda entry: entry[1])
         self._memo_lock = threading.Lock()
 
     def build(self, source: Conversation | RawPrompt, *, owner: Hashable = None, max_tokens: int = 2**31) -> Prompt:
         """Runs of text are remembered for each `owner` apart, so that timing tells nothing of others' prompts."""
         if isinstance(source, Conversation):
-            return self._tokenize(self._render(source), owner, max_tokens)
+            if not (rendered := self._render(source)):
+                raise TemplateError("The model's chat template made an empty prompt of the messages.")
+            return self._tokenize(rendered, owner, max_tokens)
         if isinstance(source.content, str):
             opening = self._tokenizer.spell(self._tokenizer.opening_ids).decode() * source.adds_opening
             text = source.content if source.content.startswith(opening) else opening + source.content
-            prompt, start = (
-                self._tokenize(Traced.with_spans(text, []), owner, max_tokens),
-                len(text) - len(source.content),
-            )
+            start = len(text) - len(source.content)
+            traced = Traced.with_spans(text, [] if source.parses_controls else [Span(start, len(text), Source("user"))])
+            prompt = self._tokenize(traced, owner, max_tokens)
         else:
             prompt, start = self._spell(source.content, max_tokens), 0
         return replace(prompt, spans=[Span(start, len(prompt.text), Source("user", source.path))])
@@ -135,8 +137,6 @@ class PromptBuilder:
                 offsets.append(np.array([controls[index][:2]], np.int32))
         if len(token_ids) > max_tokens:
             raise PromptTooLongError(len(token_ids))
-        if not token_ids:
-            raise TemplateError("The model's chat template made an empty prompt of the messages.")
         return Prompt(text, token_ids, np.concatenate(offsets), rendered.spans)
 
     def forget(self) -> None:
@@ -187,7 +187,7 @@ class PromptBuilder:
             with self._memo_lock:
                 for run in new:
                     size = sys.getsizeof(run[0]) + 12 * len(known[run].token_ids) + _ENTRY_OVERHEAD
-                    if size <= _MEMO_BYTES:
+                    if size <= self._memo.maxsize:
                         self._memo[owner, run] = known[run], size
         return [known[run] for run in runs]
 

@@ -86,6 +86,10 @@ class Tokenizer:
     def control_id(self, text: str) -> int | None:
         return self.controls[text].token_id if text in self.controls else None
 
+    def name_of(self, token_id: int) -> str:
+        """As the vocabulary writes it, such as `Ġthe`."""
+        return self._tokenizer.id_to_token(token_id) or ""
+
     def spell(self, token_ids: Iterable[int]) -> bytes:
         return b"".join(map(self.token_bytes, token_ids))
 

@@ -17,6 +17,7 @@ from preheat.billing.keys import OPERATOR, STALE_SECONDS, Key, KeyRing, Lookup, 
 from preheat.errors import ForbiddenError, RequestError, StorageError, UnauthorizedError
 
 _OPEN_PATHS = ("/", "/health")
+CONSOLE_FILES = "/console/"
 
 
 class AccessRules(NamedTuple):
@@ -38,7 +39,7 @@ class AccessControl:
         self._lookups = LRUCache[tuple[str, ...], tuple[float, Lookup]](4096)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS and not scope["path"].startswith(CONSOLE_FILES):
             try:
                 is_for_metrics = scope["path"] == "/metrics"
                 scope["preheat.key"] = key = await self._identify(Headers(scope=scope), is_for_metrics)

@@ -19,6 +19,7 @@ from preheat.api.gateway import Gateway
 from preheat.api.model_routes import model_routes
 from preheat.api.openai.response_routes import response_routes
 from preheat.api.openai.routes import completion_routes
+from preheat.api.token_routes import token_routes
 from preheat.api.usage_routes import usage_routes
 from preheat.billing.keys import KeyRing
 from preheat.chat.service import ChatService
@@ -32,17 +33,13 @@ def create_app(service: ChatService, rules: AccessRules, *, keep_alive_seconds: 
         anything = ["*"]
         app.add_middleware(CORSMiddleware, list(rules.cors_origins), anything, anything, expose_headers=anything)
     gateway = Gateway(service, keep_alive_seconds)
-    for routes in (completion_routes, response_routes, message_routes):
+    for routes in (completion_routes, response_routes, message_routes, token_routes):
         app.include_router(routes(gateway))
     app.include_router(model_routes(service))
     app.include_router(cache_routes(service))
     app.include_router(usage_routes(service.bookkeeper.database))
     for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
-
-    @app.head("/", include_in_schema=False)
-    async def probe() -> None:
-        """Some clients ask this before anything else."""
 
     @app.get("/health")
     async def health() -> Response:

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from preheat.billing.prices import dollars, exact_dollars
 from preheat.billing.usage import AMOUNTS, PRICES, Row, UsageQuery, total_of
+from preheat.tables import aligned, printable
 
 _NAMES = ("key", "user", "model", "tenant")
 _MONEY = (*AMOUNTS, *PRICES)
@@ -48,24 +49,6 @@ def as_table(query: UsageQuery, rows: Sequence[Row]) -> str:
         lines[-1][0] = "total"
     headings = [name.removesuffix("_tokens").replace("_", " ") for name in columns]
     return aligned([headings, *lines], num_labels=len(query.labels))
-
-
-def aligned(lines: Sequence[Sequence[str]], num_labels: int) -> str:
-    """Labels to the left, and figures to the right."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    cells = (
-        (
-            cell.ljust(widths[place]) if place < num_labels else cell.rjust(widths[place])
-            for place, cell in enumerate(line)
-        )
-        for line in lines
-    )
-    return "".join("  ".join(line).rstrip() + "\n" for line in cells)
-
-
-def printable(text: str) -> str:
-    """A caller's text must not steer the operator's terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def _pico(name: str, row: Row) -> int:

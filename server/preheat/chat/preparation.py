@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from preheat.chat.calls import CallSyntax
 from preheat.chat.grammar import reply_grammar
+from preheat.chat.lexicon import require_token_ids
 from preheat.chat.parser import Reading, Thinking
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
@@ -44,6 +45,9 @@ class Preparer:
         prepared: list[Prepared] = []
         for source in request.prompts:
             prompt = self.render(source)
+            if not prompt.token_ids:
+                path = source.path if isinstance(source, RawPrompt) else "messages"
+                raise RequestError(f"{path}: the prompt is empty.", param=path)
             room = self._max_context - len(prompt.token_ids)
             reading = self._reading(source, prompt, room)
             grammar = prepared[0].job.grammar if prepared else reply_grammar(request, model, reading)
@@ -93,10 +97,7 @@ class Preparer:
         return self._model.tokenizer.encode_runs([(text, True)])[0].token_ids if text else None
 
     def _check_token_ids(self, token_ids: Collection[int], path: str) -> None:
-        for token_id in min(token_ids, default=0), max(token_ids, default=0):
-            if not 0 <= token_id < self._model.vocab_size:
-                message = f"{path}: {token_id} is not a token id. They run from 0 to {self._model.vocab_size - 1}."
-                raise RequestError(message, param=path)
+        require_token_ids(token_ids, self._model.vocab_size, path)
 
     def _reading(self, source: Conversation | RawPrompt, prompt: Prompt, room: int) -> Reading:
         request, model = self._request, self._model

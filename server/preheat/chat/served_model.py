@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from preheat.chat.lexicon import Lexicon
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError
 from preheat_model.sampling.params import SamplingParams
@@ -43,6 +44,7 @@ class ServedModel:
             raise LoadError(f"The tokenizer has {tokenizer.size} tokens, but the model knows only {vocab_size}.")
         template = template or stored_template(checkpoint)
         self.prompts = PromptBuilder(tokenizer, ChatTemplate(template, tokenizer.named_tokens))
+        self.lexicon = Lexicon(checkpoint, tokenizer)
         self.think_tags = Tags.of(tokenizer, "<think>", "</think>")
         self.call_tags = Tags.of(tokenizer, CALL_OPENING, CALL_CLOSING)
         self.writes_bare_calls = self.prompts.tool_support.writes_bare_calls

@@ -16,10 +16,12 @@ from preheat.billing.bookkeeper import Bookkeeper
 from preheat.billing.database import Database
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import ChatService
-from preheat.cli.settings import Settings, read_text_file
+from preheat.cli.settings import Settings
+from preheat.console.routes import add_console
 from preheat.engine.client import Engine
 from preheat.engine.messages import CacheConfig, WorkerConfig
 from preheat.errors import SettingsError, StorageError
+from preheat.files import read_text_file
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.config import ModelConfig
 
@@ -44,7 +46,9 @@ async def assembled(settings: Settings, config: WorkerConfig, operator_digest: s
         rules = AccessRules(operator_digest, not settings.allow_no_key, settings.cors_origins)
         bookkeeping = asyncio.create_task(bookkeeper.run())
         try:
-            yield Assembly(create_app(service, rules, keep_alive_seconds=settings.keep_alive_seconds), service)
+            app = create_app(service, rules, keep_alive_seconds=settings.keep_alive_seconds)
+            add_console(app)
+            yield Assembly(app, service)
         finally:
             await service.finish_billing()
             await bookkeeper.flush()

@@ -24,6 +24,7 @@ def banner(service: ChatService, url: str, *, wanted_context: int, needs_key: bo
     return f"""
 Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights else ""} at {url}/v1
 
+  Console   {url}/
   Back end  {info.backend}, on {info.device}
   Context   {context}
   Cache     {info.bytes_per_token:,} bytes per token; {", ".join(rooms)}

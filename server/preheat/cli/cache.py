@@ -14,6 +14,8 @@ from preheat.cache.keys import Selection
 from preheat.cache.stores.catalog import TenantUse
 from preheat.cache.stores.folder import erase_stored, existing_folder
 from preheat.sizes import format_bytes
+from preheat_model.checkpoint import Checkpoint
+from preheat_model.config import ModelConfig
 
 
 def show_cache(database: Database, *, as_json: bool) -> None:
@@ -41,3 +43,26 @@ def clear_cache(database: Database, selection: Selection) -> None:
     num_pages = erase_stored(database.data_dir, selection)
     PinBook(database).erase(selection)
     print(f"Erased {num_pages:,} pages and their pins. A running server keeps what is in its memory: DELETE /v1/cache.")
+
+
+def show_size(model: str, num_tokens: int | None, *, as_json: bool) -> None:
+    raw = Checkpoint.fetch_any(model).read_json("config.json")
+    # Experts and quantized weights cannot be served, but they do not change the KV.
+    dense = {
+        "model_type": str(raw.get("model_type")).removesuffix("_moe"),
+        "architectures": None,
+        "quantization_config": None,
+    }
+    config = ModelConfig.parse(raw | dense)
+    per_token, num_tokens = config.kv_bytes_per_token(itemsize=2), num_tokens or config.max_context
+    if as_json:
+        shape = {"layers": config.num_layers, "kv_heads": config.num_kv_heads, "head_size": config.head_dim}
+        print(
+            json.dumps(shape | {"bytes_per_token": per_token, "context": num_tokens, "bytes": per_token * num_tokens})
+        )
+        return
+    factors = (
+        f"{config.num_layers} layers x 2 (keys, values) x {config.num_kv_heads} heads x {config.head_dim} x 2 bytes"
+    )
+    print(f"{per_token:,} bytes a token: {factors}")
+    print(f"{format_bytes(per_token * num_tokens)} ({per_token * num_tokens:,} bytes) for {num_tokens:,} tokens")

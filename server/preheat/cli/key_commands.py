@@ -9,6 +9,7 @@ import typer
 from preheat.cli.options import STORAGE, AsJson, with_settings
 from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
+from preheat.tables import aligned
 
 app = typer.Typer(no_args_is_help=True, help="Hand out API keys, with budgets and limits.")
 
@@ -86,7 +87,6 @@ def list_keys(settings: Settings, as_json: AsJson = False) -> None:
     """Show each key, and what it has spent."""
     from preheat.billing.keys import KeyRing
     from preheat.billing.prices import dollars, exact_dollars
-    from preheat.billing.statements import aligned
     from preheat.billing.usage import spending_of
 
     keys = KeyRing(database := settings.database()).all()

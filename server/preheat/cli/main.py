@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from preheat.cache.keys import Scope, Selection
-from preheat.cli import key_commands
+from preheat.cli import key_commands, token_commands
 from preheat.cli.options import STORAGE, AsJson, with_settings
 from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
@@ -100,6 +100,7 @@ def calibrate(
 
 
 app.add_typer(key_commands.app, name="keys")
+app.add_typer(token_commands.app, name="tokens")
 cache_app = typer.Typer()
 app.add_typer(cache_app, name="cache")
 
@@ -135,3 +136,16 @@ def clear(
     clear_cache(
         settings.database(), Selection(tenant) if salt is None else Selection.of(tenant or Scope().tenant, salt)
     )
+
+
+@cache_app.command()
+@with_settings("model", "config")
+def size(
+    settings: Settings,
+    context: Annotated[int | None, typer.Option(min=1, help="Tokens. By default, the model's most.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Work out the KV of a token and of a context, from a model's config.json alone."""
+    from preheat.cli.cache import show_size
+
+    show_size(settings.model, context, as_json=as_json)

@@ -14,6 +14,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from preheat.billing.prices import PRESETS, Prices
 from preheat.errors import SettingsError
+from preheat.files import read_text_file
 
 if TYPE_CHECKING:
     from preheat.billing.database import Database
@@ -122,16 +123,6 @@ def load_settings(flags: dict[str, Any]) -> Settings:
 
 def flag_of(name: str) -> str:
     return "MODEL" if name == "model" else "--" + name.replace("_", "-")
-
-
-def read_text_file(file: Path) -> str:
-    try:
-        data = file.read_bytes()
-        return data.decode(json.detect_encoding(data))  # UTF-8, or UTF-16 as PowerShell writes it
-    except OSError as error:
-        raise SettingsError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeError:
-        raise SettingsError(f"Cannot read {file}: save it as UTF-8.") from None
 
 
 def read_toml(file: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:

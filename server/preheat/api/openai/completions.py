@@ -1,5 +1,6 @@
 """POST /v1/completions: text or token ids in, with no template."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -47,6 +48,7 @@ class CompletionBody(ChoicesBody):
     echo: bool = False
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
+    post_sampling_probs: bool = False
     best_of: int | None = None
     suffix: Refused = None
 
@@ -58,10 +60,12 @@ class CompletionBody(ChoicesBody):
         if (self.best_of or 1) > self.n:
             raise invalid(["best_of"], "is not supported above `n`")
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
+        options = self.choice_options(tenant, self.logprobs, _DEFAULT_MAX_TOKENS)
+        options["sampling"]["reports_chances"] = self.post_sampling_probs
         return ChatRequest(
             prompts=[RawPrompt(content, path, self.add_special_tokens) for path, content in by_path.items()],
             prompt_logprobs=max(counts, default=None),
-            **self.choice_options(tenant, self.logprobs, _DEFAULT_MAX_TOKENS),
+            **options,
         )
 
 
@@ -99,6 +103,8 @@ class CompletionReply(ChoicesReply):
             offsets.append(self._next_offsets[index])
             self._next_offsets[index] += sum(byte >> 6 != 2 for byte in self.tokenizer.token_bytes(token_id))
         logprobs = None if body.logprobs is None else self._logprobs(scored, body.logprobs) | {"text_offset": offsets}
+        if logprobs and body.post_sampling_probs:
+            logprobs["draws"] = list(map(self._draw, tokens))
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason} | extra
 
     def _logprobs(self, scored: list[tuple[int, Logprobs | None]], count: int) -> Json:
@@ -110,6 +116,13 @@ class CompletionReply(ChoicesReply):
                 for token_id, scores in scored
             ],
         }
+
+    def _draw(self, token: ScoredToken) -> Json:
+        rivals = [
+            {"id": rival, "token": self._name(rival), "probability": math.exp(logprob), "chance": chance}
+            for (rival, logprob), chance in zip(token.logprobs.top, token.logprobs.chances, strict=True)
+        ]
+        return {"id": token.token_id, "rivals": rivals}
 
     def _prompt_logprobs(self, run: Run, count: int) -> list[Json | None]:
         """In vLLM's shape. A token has a rank only if it is among the rivals."""

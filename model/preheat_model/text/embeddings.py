@@ -1,0 +1,82 @@
+"""Looks into a checkpoint's embedding tables a block at a time, with no torch and without loading the model."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401  (it gives NumPy bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from preheat_model.checkpoint import Checkpoint
+from preheat_model.errors import LoadError, first_line
+from preheat_model.text.tokenizer import Tokenizer
+
+Floats = NDArray[np.float32]
+
+_INPUT_NAMES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+_BLOCK_ROWS = 2048
+_NEVER_IN_TEXT = frozenset(bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100)))  # not in UTF-8
+_HARDLY_IN_TEXT = frozenset(bytes([byte]) for byte in (*range(1, 7), *range(14, 27)))  # control characters
+
+
+class Likeness(NamedTuple):
+    token_id: int
+    similarity: float
+
+
+class EmbeddingTable:
+    def __init__(self, checkpoint: Checkpoint, *, for_output: bool = False) -> None:
+        """A model with tied embeddings has one table for input and output."""
+        try:
+            files = {name: file for file in checkpoint.weight_files() for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise LoadError(f"Cannot read the model's weights: {first_line(error)}") from None
+        endings = ("lm_head.weight",) * for_output + _INPUT_NAMES
+        if not (name := next((name for ending in endings for name in files if name.endswith(ending)), None)):
+            raise LoadError("The checkpoint has no embedding table under a name that is known.")
+        self._file, self._name = files[name], name
+        self.num_rows: int = safe_open(self._file, "numpy").get_slice(name).get_shape()[0]
+
+    def vector(self, token_id: int) -> Floats:
+        return self._rows(token_id, token_id + 1)[0]  # type: ignore[no-any-return]
+
+    def neighbours(self, token_id: int, count: int, num_tokens: int) -> list[Likeness]:
+        """By cosine similarity, among the first `num_tokens` rows: the rest only pad the table."""
+        return _closest(self._cosines(self.vector(token_id), np.float32(0))[:num_tokens], count, {token_id})
+
+    def untrained(self, tokenizer: Tokenizer, count: int) -> list[Likeness]:
+        """Training moves all tokens that it never sees alike, so they resemble those that cannot occur."""
+        spelled = {token_id: tokenizer.token_bytes(token_id) for token_id in range(self.num_rows)}
+        unseen = [token_id for token_id, data in spelled.items() if not data or data in _NEVER_IN_TEXT]
+        unseen = unseen or [token_id for token_id, data in spelled.items() if data in _HARDLY_IN_TEXT]
+        if not unseen:
+            raise LoadError("This vocabulary has no token that is known to be unused, to compare the others with.")
+        centre = self._by_blocks(lambda rows: rows.sum(0, keepdims=True)).sum(0) / self.num_rows
+        typical = np.mean([self.vector(token_id) for token_id in unseen[:256]], axis=0)
+        expected = {token_id for token_id, data in spelled.items() if len(data) < 2} | tokenizer.special_ids
+        return _closest(self._cosines(typical, centre), count, expected)
+
+    def _cosines(self, vector: Floats, origin: Floats | np.float32) -> Floats:
+        direction = (vector - origin) / max(float(np.linalg.norm(vector - origin)), 1e-30)
+
+        def cosines(rows: Floats) -> Floats:
+            rows -= origin
+            # `einsum`, because BLAS would start threads on the kernels' cores.
+            lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-30)
+            return np.nan_to_num(np.einsum("ij,j->i", rows, direction) / lengths)  # type: ignore[no-any-return]
+
+        return self._by_blocks(cosines)
+
+    def _by_blocks(self, compute: Callable[[Floats], Floats]) -> Floats:
+        starts = range(0, self.num_rows, _BLOCK_ROWS)
+        return np.concatenate([compute(self._rows(start, min(start + _BLOCK_ROWS, self.num_rows))) for start in starts])
+
+    def _rows(self, start: int, stop: int) -> Floats:
+        with safe_open(self._file, "numpy") as tensors:  # mapped anew, so that what was read leaves our memory
+            return np.array(tensors.get_slice(self._name)[start:stop], np.float32)
+
+
+def _closest(similarities: Floats, count: int, left_out: Collection[int]) -> list[Likeness]:
+    best = np.argsort(-similarities, kind="stable")[: count + len(left_out)].tolist()
+    return [Likeness(each, float(similarities[each])) for each in best if each not in left_out][:count]

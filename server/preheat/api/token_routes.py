@@ -1,0 +1,137 @@
+"""Between text and tokens, in vLLM's and llama.cpp's shapes, and what the console shows of tokens."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from preheat.api.access import key_of
+from preheat.api.body import Json, WireModel, documented, invalid, json_response, parse_body, read_body
+from preheat.api.gateway import Gateway
+from preheat.api.openai.chat_request import ChatBody, Message
+from preheat.api.transcript import MAX_MESSAGES
+from preheat.chat.preparation import Preparer
+from preheat.chat.request import ChatRequest
+from preheat.chat.served_model import ServedModel
+from preheat.chat.service import MAX_COUNTED_TOKENS
+from preheat.errors import RequestError
+from preheat_model.errors import LoadError
+from preheat_model.text.prompt import Prompt, RawPrompt
+
+
+class TokenizeBody(ChatBody):
+    """One of `prompt`, `content` and `messages`."""
+
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+    content: str | None = None
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+    def neutral(self, tenant: str) -> ChatRequest:
+        if self.messages:
+            return super().neutral(tenant)
+        if self.prompt is not None:
+            source = RawPrompt(self.prompt, "prompt", self.add_special_tokens)
+        elif self.content is not None:
+            source = RawPrompt(self.content, "content", self.add_special, self.parse_special)
+        else:
+            raise invalid(["prompt"], "Field required, unless there is `content` or `messages`")
+        return ChatRequest(prompts=[source], **self.common_options(tenant, None))
+
+
+class DetokenizeBody(WireModel):
+    tokens: list[int] = Field(max_length=MAX_COUNTED_TOKENS, fail_fast=True)
+
+
+class ExplainBody(WireModel):
+    text: str = Field(max_length=20_000)
+
+
+def token_routes(gateway: Gateway) -> APIRouter:
+    router, service, model = APIRouter(), gateway.service, gateway.service.model
+
+    async def answer(request: Request, work: Callable[[bytearray], Json]) -> Response:
+        service.limiter.take(key_of(request), "requests", 1)
+        data = await read_body(request)
+        try:
+            return await asyncio.to_thread(lambda: json_response(work(data)))
+        except LoadError as error:
+            raise RequestError(str(error)) from None
+
+    @router.post("/tokenize", openapi_extra=documented(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        max_context = service.engine.require_info().max_context
+
+        def work(data: bytearray) -> Json:
+            body = parse_body(data, TokenizeBody)
+            token_ids = _render(model, body.neutral(key_of(request).tenant), MAX_COUNTED_TOKENS).token_ids.tolist()
+            tokens = [_piece(model, token_id) for token_id in token_ids] if body.with_pieces else token_ids
+            names = list(map(model.tokenizer.name_of, token_ids)) if body.return_token_strs else None
+            return {"tokens": tokens, "count": len(tokens), "max_model_len": max_context, "token_strs": names}
+
+        return await answer(request, work)
+
+    @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        def work(data: bytearray) -> Json:
+            return dict.fromkeys(["prompt", "content"], model.lexicon.text_of(parse_body(data, DetokenizeBody).tokens))
+
+        return await answer(request, work)
+
+    @router.post("/tokens/explain", openapi_extra=documented(ExplainBody))
+    async def explain_tokens(request: Request) -> Response:
+        """The tokens of a text, each with the merges that build it."""
+
+        def work(data: bytearray) -> Json:
+            return {"tokens": model.lexicon.explain(model.lexicon.tokens_of(parse_body(data, ExplainBody).text))}
+
+        return await answer(request, work)
+
+    @router.post("/tokens/sources", openapi_extra=documented(ChatBody))
+    async def trace_tokens(request: Request) -> Response:
+        """A chat request's rendered prompt: each token's text, and the field and offset that it came from."""
+        max_context = service.engine.require_info().max_context
+        return await answer(
+            request,
+            lambda data: _sources(
+                _render(model, parse_body(data, ChatBody).neutral(key_of(request).tenant), max_context)
+            ),
+        )
+
+    @router.get("/tokens/{token_id}")
+    async def locate_token(
+        request: Request, token_id: int, neighbours: Annotated[int, Query(ge=0, le=100)] = 12
+    ) -> Response:
+        """A token's embedding, and its nearest neighbours."""
+        if service.engine.config.random_weights:
+            raise RequestError("This server runs on random weights, so its embeddings mean nothing.")
+        return await answer(request, lambda _: model.lexicon.locate(token_id, neighbours))
+
+    return router
+
+
+def _render(model: ServedModel, request: ChatRequest, max_tokens: int) -> Prompt:
+    return Preparer(model, request, max_tokens).render(request.prompts[0])
+
+
+def _piece(model: ServedModel, token_id: int) -> Json:
+    data = model.tokenizer.token_bytes(token_id)
+    try:
+        return {"id": token_id, "piece": data.decode()}
+    except UnicodeError:
+        return {"id": token_id, "piece": list(data)}
+
+
+def _sources(prompt: Prompt) -> Json:
+    """A character of several tokens goes to the first of them."""
+    stops, tokens = prompt.offsets[:, 1].tolist(), []
+    for index, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+        source, offset = prompt.source_of(index)
+        tokens.append({"text": prompt.text[start:stop], "source": source.kind, "path": source.path, "offset": offset})
+    return {"tokens": tokens}
