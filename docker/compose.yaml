@@ -24,6 +24,7 @@ services:
     <<: *server
     build: { context: .., target: cuda }
     profiles: [cuda]
+    networks: { default: { aliases: [preheat] } } # the name that Prometheus scrapes
     deploy:
       resources:
         reservations:

@@ -4,7 +4,8 @@ import openai
 import pytest
 
 from preheat.cache.keys import Scope, Selection
-from preheat.chat.history import History, HistoryStore
+from preheat.chat.history import History, LocalHistoryStore
+from preheat.chat.shared_state import SharedHistoryStore
 from tests.support.live import events_of, user
 from tests.support.puppet import LIMA, OSLO, WEATHER, Puppet, tagged
 
@@ -119,8 +120,9 @@ def test_responses_are_kept_until_deleted_or_erased(puppet, salt):
         assert caught.value.code == "previous_response_not_found"
 
 
-def test_each_tenants_store_is_bounded_and_its_own():
-    store, history = HistoryStore(max_bytes=10_000), History(user("a" * 2000), {})
+def test_each_tenants_store_is_bounded_and_its_own(store):
+    store = SharedHistoryStore(store.database, 8000) if store.url else LocalHistoryStore(10_000)
+    history = History(user("a" * 2000), {})
     store.put(Scope("quiet"), "0", history)
     for number in range(1, 10):
         store.put(Scope("busy"), str(number), history)

@@ -66,5 +66,5 @@ class Traffic:
         async with http.stream("POST", self.url + path, json=body, headers=headers) as response:
             async for line in response.aiter_lines():
                 if (text := line.removeprefix("data: ")).startswith("{") and (usage := usage_in(json.loads(text))):
-                    self.receipts[response.headers["x-request-id"]] = usage["cost"]
+                    self.receipts[response.headers["request-id"]] = usage["cost"]
             return response.status_code

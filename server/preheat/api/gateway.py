@@ -14,10 +14,14 @@ from preheat.api.rate_headers import rate_headers
 from preheat.api.replies import LiveResponse, Reply
 from preheat.chat.completion import Completion
 from preheat.chat.request import ChatRequest
+from preheat.chat.request_log import log_refusal
 from preheat.chat.service import ChatService
-from preheat.errors import RateLimitError, RequestError
+from preheat.errors import RequestError
 
 Body = TypeVar("Body", bound=GenerationBody)
+
+AFFINITY, AFFINITY_LENGTH = "preheat.affinity", 8
+"""A cluster's ingress names the conversation in the scope. Ids start with that name, for routing follow-ups."""
 
 
 class Gateway:
@@ -39,14 +43,17 @@ class Gateway:
         self, request: Request, kind: type[Body], reply: Callable[[Body, ChatRequest, Completion], Reply]
     ) -> Response:
         key, limiter = key_of(request), self.service.limiter
+        request_id = kind.id_prefix + request.scope.get(AFFINITY, "") + secrets.token_hex(12)
+        headers = {"x-request-id": request_id, "request-id": request_id}
         try:
             body, chat = await self.read(request, kind)
-            completion = await self.service.start(chat, key, kind.id_prefix + secrets.token_hex(12))
+            completion = await self.service.start(chat, key, request_id)
         except RequestError as error:
             self.service.metrics.requests.labels("refused").inc()
-            error.headers |= rate_headers(limiter.rates(key)) if isinstance(error, RateLimitError) else {}
+            log_refusal(request_id, key, error)
+            error.headers |= headers | rate_headers(limiter.rates(key))
             raise
-        headers = {"x-request-id": completion.id, "request-id": completion.id} | rate_headers(limiter.rates(key))
+        headers |= rate_headers(limiter.rates(key))
         return LiveResponse(
             reply(body, chat, completion), headers, streams=body.stream, keep_alive_seconds=self._keep_alive_seconds
         )

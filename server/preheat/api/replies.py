@@ -35,7 +35,7 @@ class Reply(ABC):
         self.completion, self.id, self.created_at = completion, completion.id, int(time.time())
 
     @abstractmethod
-    def whole(self, assessment: Assessment) -> Json: ...
+    async def whole(self, assessment: Assessment) -> Json: ...
 
     @abstractmethod
     def events(self) -> AsyncIterator[list[Json]]:
@@ -113,7 +113,7 @@ class LiveResponse(Response):
                 pass
             assessment = await completion.settle()
             cost = {"x-litellm-response-cost": str(dollars(assessment.receipt.total_cost))}
-            response = json_response(self._reply.whole(assessment), headers=cost)
+            response = json_response(await self._reply.whole(assessment), headers=cost)
         except RequestError as error:
             completion.close()
             response = error_response(error, scope)

@@ -18,6 +18,10 @@ MAX_MESSAGES = 16_384
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
+def drop_billing_header(system_text: str) -> str:
+    return _BILLING_HEADER.sub("", system_text)
+
+
 class Part(Markable):
     type: str = "text"
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
@@ -68,7 +72,7 @@ class Transcript:
             raise invalid(text.location, f"a conversation may have at most {MAX_MESSAGES:,} messages")
         texts = [part.read(role, [*text.location, place]) for place, part in parts]
         if texts and role == "system":
-            texts[0] = _BILLING_HEADER.sub("", texts[0])
+            texts[0] = drop_billing_header(texts[0])
         content, ends = _join(texts)
         for (place, part), end in zip(parts, ends, strict=True):
             self.markers.add(part, [*text.location, place], index, end)

@@ -13,7 +13,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from preheat.billing.database import Database
-from preheat.billing.tables import pins
+from preheat.billing.tables import matching, pins
 from preheat.cache.keys import Owner, Selection, digest_fields
 from preheat.errors import StorageError
 
@@ -107,13 +107,13 @@ class PinBook:
             return []
         query = sa.select(pins.c.tenant, pins.c.model, *_LIVE_PIN).where(pins.c.expires_at > time.time())
         with self._database.transaction() as connection:
-            rows = connection.execute(query.where(*_matching(Selection(tenant))).order_by(pins.c.expires_at))
+            rows = connection.execute(query.where(*matching(pins, Selection(tenant))).order_by(pins.c.expires_at))
             return [(row[0], row[1], LivePin(*row[2:])) for row in rows]
 
     def erase(self, selection: Selection) -> None:
         if self._database.exists:
             with self._database.transaction(writes="pins") as connection:
-                connection.execute(pins.delete().where(*_matching(selection)))
+                connection.execute(pins.delete().where(*matching(pins, selection)))
 
     def _grant(self, connection: sa.Connection, prompt: Prefixes, wish: Wish, max_tokens: int) -> PinStatus:
         if wish.num_tokens < self._min_tokens:
@@ -179,8 +179,3 @@ def _fits(connection: sa.Connection, new: _Claim, max_tokens: int) -> bool:
         blocks = np.unique(np.frombuffer(b"".join(claim.blocks for claim in own), _BLOCK_DIGEST))
         use[tenant] = len(blocks) * _BLOCK + sum(claim.num_tokens % _BLOCK for claim in own)
     return fits()
-
-
-def _matching(selection: Selection) -> list[sa.ColumnElement[bool]]:
-    wanted = ((pins.c.tenant, selection.tenant), (pins.c.owner, selection.owner_key))
-    return [column == value for column, value in wanted if value is not None]

@@ -4,6 +4,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from preheat.cache.keys import Selection
+
 metadata = sa.MetaData()
 
 SUMMED = ("plain_tokens", "cached_tokens", "written_tokens", "output_tokens", "reasoning_tokens", "cost", "saved")
@@ -77,3 +79,29 @@ reservations = sa.Table(
     sa.Column("expires_at", sa.Double, nullable=False),
     sa.Index("reservations_by_key", "key"),
 )
+
+histories = sa.Table(
+    "histories",
+    metadata,
+    *_texts("id", primary_key=True),
+    *_texts("tenant"),
+    sa.Column("owner", sa.LargeBinary, nullable=False),
+    sa.Column("stored_at", sa.Double, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+    sa.Index("histories_by_tenant", "tenant", "stored_at"),
+)
+
+erasures = sa.Table(
+    "erasures",
+    metadata,
+    *_texts("tenant", primary_key=True),
+    sa.Column("owner", sa.LargeBinary, primary_key=True),  # empty for all of the tenant's
+    *_numbers("number"),
+    *_texts("server"),
+    sa.Index("erasures_by_number", "number"),
+)
+
+
+def matching(table: sa.Table, selection: Selection) -> list[sa.ColumnElement[bool]]:
+    wanted = ((table.c.tenant, selection.tenant), (table.c.owner, selection.owner_key))
+    return [column == value for column, value in wanted if value is not None]

@@ -14,6 +14,7 @@ from preheat.chat.metrics import Metrics
 from preheat.chat.output import Delta, Output
 from preheat.chat.parser import OutputParser
 from preheat.chat.preparation import Prepared
+from preheat.chat.request_log import log_ending
 from preheat.engine.client import Ticket
 from preheat.engine.messages import Admitted, Prefilled, Progress, Reuse, Scored, Token
 from preheat.errors import RequestError
@@ -57,6 +58,7 @@ class Completion:
         ]
         self.outputs = [parser.output for run in self.runs for parser in run.parsers]
         self._runs_by_job = dict(zip(self.ticket.job_ids, self.runs, strict=True))
+        self._first_token_at: float | None = None
         self._last_token_at: float | None = None
         self._num_unfinished = len(self.outputs)
         self._num_allowed_tokens, self._has_failed = 0, False
@@ -116,6 +118,7 @@ class Completion:
             outcome = "failed"
         finally:
             self.metrics.add(outcome, total)
+            log_ending(self.id, self.tab.key, outcome, total, self.arrived_at, self._first_token_at)
             await self.tab.settle(outcome, total.receipt)
         return total
 
@@ -176,4 +179,4 @@ class Completion:
         now = time.time()
         latency = self.metrics.token_gap_seconds if self._last_token_at else self.metrics.first_token_seconds
         latency.observe(now - (self._last_token_at or self.arrived_at))
-        self._last_token_at = now
+        self._first_token_at, self._last_token_at = self._first_token_at or now, now

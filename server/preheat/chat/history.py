@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from cachetools import LRUCache
 from pydantic_core import from_json, to_json
@@ -18,6 +18,21 @@ class History(NamedTuple):
     messages: list[Message]
     reply: dict[str, Any]
 
+    def encode(self) -> bytes:
+        return to_json(self, inf_nan_mode="null")
+
+
+class HistoryStore(Protocol):
+    """Call it in a thread."""
+
+    def put(self, scope: Scope, reply_id: str, history: History) -> None: ...
+
+    def get(self, tenant: str, reply_id: str) -> History | None: ...
+
+    def delete(self, tenant: str, reply_id: str) -> bool: ...
+
+    def erase(self, selection: Selection) -> None: ...
+
 
 class _Entry(NamedTuple):
     owner: Owner
@@ -28,15 +43,15 @@ class _Entry(NamedTuple):
         return len(self.data) + _ENTRY_OVERHEAD
 
 
-class HistoryStore:
-    """In memory. Each tenant's least recently used go first. Any thread may use it."""
+class LocalHistoryStore:
+    """In memory. Each tenant's least recently used go first."""
 
     def __init__(self, max_bytes: int = MAX_BYTES_PER_TENANT) -> None:
         self._max_bytes, self._lock = max_bytes, threading.Lock()
         self._tenants = defaultdict[str, LRUCache[str, _Entry]](lambda: LRUCache(max_bytes, lambda entry: entry.size))
 
     def put(self, scope: Scope, reply_id: str, history: History) -> None:
-        entry = _Entry(scope.owner, to_json(history, inf_nan_mode="null"))
+        entry = _Entry(scope.owner, history.encode())
         if entry.size <= self._max_bytes:
             with self._lock:
                 self._tenants[scope.tenant][reply_id] = entry

@@ -1,6 +1,7 @@
 """The one path of every request: prepare it, hand it to the engine, and see that it is billed."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 from dataclasses import replace
@@ -17,20 +18,21 @@ from preheat.cache.keys import Selection
 from preheat.cache.stores.folder import erase_stored
 from preheat.chat.assessment import Assessment, Assessor
 from preheat.chat.completion import Completion
-from preheat.chat.history import HistoryStore
+from preheat.chat.history import HistoryStore, LocalHistoryStore
 from preheat.chat.metrics import Metrics
 from preheat.chat.output import Output
 from preheat.chat.preheating import Preheater
 from preheat.chat.preparation import Prepared, Preparer
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
+from preheat.chat.shared_state import ErasureBoard, SharedHistoryStore
 from preheat.engine.client import Engine
 from preheat.engine.messages import Erase, Job, LookUp, Reuse
 from preheat.errors import RequestError, StorageError
 from preheat_model.text.prompt import Prompt
 
 MAX_COUNTED_TOKENS = 1 << 20
-_BILLING_SECONDS = 5
+_BILLING_SECONDS, _ERASURE_POLL_SECONDS = 5, 1
 
 
 class ChatService:
@@ -46,7 +48,9 @@ class ChatService:
         )
         self.pins = pins = PinBook(bookkeeper.database, min_tokens=engine.config.cache.min_tokens)
         self.limiter, self._billing = RateLimiter(), set[asyncio.Task[Assessment]]()
-        self.metrics, self.histories = Metrics(engine), HistoryStore()
+        self.metrics, database = Metrics(engine), bookkeeper.database
+        self.histories: HistoryStore = SharedHistoryStore(database) if database.is_remote else LocalHistoryStore()
+        self._board = ErasureBoard(database) if database.is_remote else None
         self._assessor, self._preheater = Assessor(model, engine, pins, prices), Preheater(model.prompts, engine)
         self._erasures: deque[tuple[float, Selection]] = deque(maxlen=1024)
 
@@ -105,13 +109,27 @@ class ChatService:
         return len((await asyncio.to_thread(preparer.render, request.prompts[0])).token_ids)
 
     async def erase(self, selection: Selection) -> None:
-        self._erasures.append((time.time(), selection))
+        await self._erase_here(selection)
+        await asyncio.to_thread(self.pins.erase, selection)
+        await asyncio.to_thread(self.histories.erase, selection)
+        if self._board:
+            await asyncio.to_thread(self._board.post, selection)
+
+    async def follow_erasures(self) -> None:
+        """Repeat here what was erased on other servers, until cancelled."""
+        while self._board:
+            with contextlib.suppress(RequestError):  # the database or the worker is down, so it is tried again
+                for number, selection in await asyncio.to_thread(self._board.undone):
+                    await self._erase_here(selection)
+                    await asyncio.to_thread(self._board.note_done, number)
+            await asyncio.sleep(_ERASURE_POLL_SECONDS)
+
+    async def _erase_here(self, selection: Selection) -> None:
         disk_folder = self.engine.require_info().disk_folder
+        self._erasures.append((time.time(), selection))
         self._preheater.forget(selection)
-        self.histories.erase(selection)
         failure = await self.engine.ask(Erase(selection))
         self.model.prompts.forget()
-        await asyncio.to_thread(self.pins.erase, selection)
         if not disk_folder and (data_dir := self.engine.config.cache.data_dir):  # an earlier run may have had one
             await asyncio.to_thread(erase_stored, data_dir, selection)
         if failure:

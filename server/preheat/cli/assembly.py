@@ -14,6 +14,7 @@ from preheat.api.access import AccessRules
 from preheat.api.app import create_app
 from preheat.billing.bookkeeper import Bookkeeper
 from preheat.billing.database import Database
+from preheat.chat import request_log
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import ChatService
 from preheat.cli.settings import Settings
@@ -37,6 +38,7 @@ class Assembly(NamedTuple):
 async def assembled(settings: Settings, config: WorkerConfig, operator_digest: str | None) -> AsyncIterator[Assembly]:
     """The worker is still loading. Leaving the context settles all bills, and stops it."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take the kernels' cores
+    request_log.logger.disabled = settings.no_request_log
     engine = Engine(config, max_jobs=settings.max_queue)
     await engine.spawn()
     try:
@@ -44,7 +46,7 @@ async def assembled(settings: Settings, config: WorkerConfig, operator_digest: s
         model, prices = _served_model(settings, config), settings.read_prices()
         service = ChatService(model, engine, prices, bookkeeper, preheats=not settings.no_preheat)
         rules = AccessRules(operator_digest, not settings.allow_no_key, settings.cors_origins)
-        bookkeeping = asyncio.create_task(bookkeeper.run())
+        chores = asyncio.gather(bookkeeper.run(), service.follow_erasures(), return_exceptions=True)
         try:
             app = create_app(service, rules, keep_alive_seconds=settings.keep_alive_seconds)
             add_console(app)
@@ -52,7 +54,8 @@ async def assembled(settings: Settings, config: WorkerConfig, operator_digest: s
         finally:
             await service.finish_billing()
             await bookkeeper.flush()
-            bookkeeping.cancel()
+            chores.cancel()
+            await asyncio.gather(chores, return_exceptions=True)
     finally:
         await engine.stop()
 

@@ -44,6 +44,24 @@ def serve(settings: Settings) -> None:
 
 
 @app.command()
+@with_settings(*Settings.model_fields)
+def cluster(
+    settings: Settings,
+    address: Annotated[
+        str | None, typer.Option(help="A running Ray cluster, or `auto`. By default, one on this machine.")
+    ] = None,
+    replicas: Annotated[int | None, typer.Option(min=1, help="By default, one for each GPU, or else one.")] = None,
+    max_replicas: Annotated[
+        int | None, typer.Option(min=1, help="Let Ray add replicas under load, up to this.")
+    ] = None,
+) -> None:
+    """Serve a model from several replicas on Ray Serve. It takes the settings of `serve`, and needs PostgreSQL."""
+    from preheat.cli.cluster.deploy import Layout, run_cluster
+
+    run_cluster(settings, Layout(address, replicas, max_replicas))
+
+
+@app.command()
 @with_settings(*STORAGE)
 def usage(
     settings: Settings,

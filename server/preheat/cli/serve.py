@@ -35,17 +35,21 @@ def _listen(settings: Settings) -> socket.socket:
     try:
         found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4, where the name has both
-        if not (ipaddress.ip_address(address[0]).is_loopback or settings.allow_no_key or needs_key(settings)):
-            raise SettingsError(
-                f"--host {settings.host} opens the server to other machines. "
-                "Set --api-key, or pass --allow-no-key. Or first run `preheat keys create NAME`."
-            )
+        require_guarded(settings, is_loopback=ipaddress.ip_address(address[0]).is_loopback)
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise SettingsError(
             f"Cannot listen on {settings.host}, port {settings.port}: {reason}. Choose another --port or --host."
         ) from None
+
+
+def require_guarded(settings: Settings, *, is_loopback: bool) -> None:
+    if not (is_loopback or settings.allow_no_key or needs_key(settings)):
+        raise SettingsError(
+            f"--host {settings.host} opens the server to other machines. "
+            "Set --api-key, or pass --allow-no-key. Or first run `preheat keys create NAME`."
+        )
 
 
 def needs_key(settings: Settings) -> bool:

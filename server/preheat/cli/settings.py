@@ -60,6 +60,7 @@ class Settings(BaseSettings):
     prices: str = Field("anthropic", description="A TOML file, or a preset: anthropic, openai or deepseek.")
     max_queue: int = Field(1024, ge=1, description="The most requests, queued or running. More get a 429.")
     keep_alive_seconds: float = Field(5, ge=0.001, description="How long a stream may be silent before a keep-alive.")
+    no_request_log: bool = Field(False, description="Do not log a line for each request.")
     drain_seconds: float = Field(60, ge=0, description="How long running requests get to finish after SIGTERM.")
 
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")

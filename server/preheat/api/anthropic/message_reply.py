@@ -34,7 +34,7 @@ class MessageReply(BlockReply):
         super().__init__(completion)
         self._envelope: Json = {"id": self.id, "type": "message", "role": "assistant", "model": model.name}
 
-    def whole(self, assessment: Assessment) -> Json:
+    async def whole(self, assessment: Assessment) -> Json:
         content = [_content(block, block.text) for block in self.output.blocks]
         receipt = {"usage": _usage(assessment.receipt), "cache_report": cache_report(assessment)}
         return self._envelope | {"content": content} | self._stop() | receipt

@@ -71,7 +71,7 @@ class ChoicesReply(Reply):
     def receipt(self, assessment: Assessment) -> Json:
         return completion_receipt(assessment)
 
-    def whole(self, assessment: Assessment) -> Json:
+    async def whole(self, assessment: Assessment) -> Json:
         choices = [self.whole_choice(*numbered) for numbered in enumerate(self.completion.outputs)]
         return self._envelope | {"choices": choices} | self.receipt(assessment)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from preheat.api.body import Json
 from preheat.api.openai.logprobs import token_logprobs
@@ -22,7 +22,7 @@ _TEXT_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}
 
 class ResponseReply(BlockReply):
     def __init__(
-        self, body: ResponseBody, completion: Completion, model: ServedModel, keep: Callable[[Json], None]
+        self, body: ResponseBody, completion: Completion, model: ServedModel, keep: Callable[[Json], Awaitable[None]]
     ) -> None:
         """`keep` gets the finished response, before the client does."""
         super().__init__(completion)
@@ -30,7 +30,7 @@ class ResponseReply(BlockReply):
         self._started = started_response(self.id, model.name) | body.settings()
         self._numbers = itertools.count()
 
-    def whole(self, assessment: Assessment) -> Json:
+    async def whole(self, assessment: Assessment) -> Json:
         response = self._started | {
             "status": "incomplete" if self._is_cut_short else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut_short else None,
@@ -39,14 +39,14 @@ class ResponseReply(BlockReply):
             "usage": _usage(assessment),
             "cache_report": cache_report(assessment),
         }
-        self._keep(response)
+        await self._keep(response)
         return response
 
     async def events(self) -> AsyncIterator[list[Json]]:
         yield [self._event("created", response=self._started), *self.keep_alive()]
         async for (delta,) in self.completion.deltas():
             yield self.block_events(delta)
-        response = self.whole(await self.completion.settle())
+        response = await self.whole(await self.completion.settle())
         yield [self._event(response["status"], response=response)]
 
     def keep_alive(self) -> list[Json]:

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
@@ -11,18 +12,26 @@ from preheat.api.openai.response_request import RESPONSE_PREFIX, ResponseBody
 from preheat.chat.completion import Completion
 from preheat.chat.history import History
 from preheat.chat.request import ChatRequest
-from preheat.errors import ContextLengthError, NotFoundError
+from preheat.errors import ContextLengthError, NotFoundError, StorageError
+
+logger = logging.getLogger(__name__)
 
 
 def response_routes(gateway: Gateway) -> APIRouter:
     router, service = APIRouter(prefix="/v1/responses"), gateway.service
 
     def reply(body: ResponseBody, chat: ChatRequest, completion: Completion) -> ResponseReply:
-        def keep(response: Json) -> None:
+        async def keep(response: Json) -> None:
             if body.store and chat.conversation and not service.was_erased(chat, completion.arrived_at):
                 messages = list(chat.conversation.messages[bool(body.instructions) :])  # instructions are not inherited
                 messages += (output.as_message(with_reasoning=True) for output in completion.outputs if output.blocks)
-                service.histories.put(chat.scope, response["id"], History(messages, response))
+                try:
+                    await asyncio.to_thread(
+                        service.histories.put, chat.scope, response["id"], History(messages, response)
+                    )
+                except StorageError as error:  # it has been paid for, so it is sent all the same
+                    logger.error("%s The response %s was not stored.", error, response["id"])
+                    response["store"] = False
 
         return ResponseReply(body, completion, service.model, keep)
 
@@ -51,7 +60,7 @@ def response_routes(gateway: Gateway) -> APIRouter:
 
     @router.delete("/{response_id}")
     async def delete_response(request: Request, response_id: str) -> Json:
-        if not service.histories.delete(key_of(request).tenant, response_id):
+        if not await asyncio.to_thread(service.histories.delete, key_of(request).tenant, response_id):
             raise _not_found(response_id)
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 

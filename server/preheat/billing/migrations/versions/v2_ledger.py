@@ -1,4 +1,4 @@
-"""Keys, the ledger with its daily sums, and reservations."""
+"""Keys, the ledger with its daily sums, reservations, and what replicas share."""
 
 from typing import Any
 
@@ -45,3 +45,19 @@ def upgrade() -> None:
         *_columns("expires_at", sa.Double),
     )
     op.create_index("reservations_by_key", "reservations", ["key"])
+    op.create_table(
+        "histories",
+        *_columns("id", sa.Text, primary_key=True),
+        *_columns("tenant", sa.Text),
+        *_columns("owner data", sa.LargeBinary),
+        *_columns("stored_at", sa.Double),
+    )
+    op.create_index("histories_by_tenant", "histories", ["tenant", "stored_at"])
+    op.create_table(
+        "erasures",
+        *_columns("tenant", sa.Text, primary_key=True),
+        *_columns("owner", sa.LargeBinary, primary_key=True),
+        *_columns("number", sa.BigInteger),
+        *_columns("server", sa.Text),
+    )
+    op.create_index("erasures_by_number", "erasures", ["number"])

@@ -1,0 +1,1 @@
+"""`preheat cluster`: the unchanged app as Ray Serve replicas, behind an ingress that keeps conversations together."""

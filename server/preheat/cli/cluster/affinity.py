@@ -1,0 +1,40 @@
+"""Names a request's conversation by what stays the same in all of its turns, in any dialect."""
+
+import hashlib
+import json
+from itertools import islice
+from typing import Any
+
+from preheat.api.gateway import AFFINITY_LENGTH
+from preheat.api.openai.response_request import RESPONSE_PREFIX
+from preheat.api.transcript import drop_billing_header
+
+_PROMPT_START = 1024  # of a raw prompt, which grows at its end
+
+
+def affinity_of(data: bytes | bytearray) -> str | None:
+    """None for a body that is no conversation. The replica will say what is wrong with it."""
+    try:
+        body = json.loads(data)
+        if isinstance(previous := body.get("previous_response_id"), str):
+            affinity = previous.removeprefix(RESPONSE_PREFIX)[:AFFINITY_LENGTH]
+            return affinity if affinity.isascii() and affinity.isalnum() else None
+        opening = [_text(body.get("system") or body.get("instructions")), *_opening(body)]
+        name = json.dumps([body.get("cache_salt") or "", "".join(opening)])
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return None
+    return hashlib.sha256(name.encode()).hexdigest()[:AFFINITY_LENGTH] if any(opening) else None
+
+
+def _opening(body: dict[str, Any]) -> list[str]:
+    """The texts through the first user message. Markers are left out, since clients move them from turn to turn."""
+    turns = body.get("messages") or body.get("input") or []
+    if isinstance(turns, str) or not turns:
+        return [str(turns or "") or str(body.get("prompt") or "")[:_PROMPT_START]]
+    count = next((index + 1 for index, turn in enumerate(turns) if turn.get("role") == "user"), 1)
+    return [_text(turn.get("content")) for turn in islice(turns, count)]
+
+
+def _text(content: Any) -> str:
+    parts = [content] if isinstance(content, str) else [part.get("text") or "" for part in content or ()]
+    return "".join(map(drop_billing_header, parts))

@@ -1,0 +1,131 @@
+"""Hands the deployments to Ray, which places, restarts and scales them."""
+
+import contextlib
+import logging
+import math
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from preheat.cli.serve import operator_digest, require_guarded
+from preheat.cli.settings import Settings
+from preheat.engine.messages import EXIT_SECONDS
+from preheat.errors import SettingsError
+from preheat_model.errors import first_line
+
+_REPLICAS_PER_INGRESS = 4
+_REQUESTS_PER_CPU_REPLICA, _REQUESTS_PER_GPU_REPLICA = 64, 256  # what one runs at once
+
+
+class Layout(NamedTuple):
+    address: str | None
+    replicas: int | None
+    max_replicas: int | None
+
+
+def run_cluster(settings: Settings, layout: Layout) -> None:
+    if not settings.database_url:
+        raise SettingsError("Replicas share keys, budgets and the ledger through PostgreSQL. Set --database-url.")
+    if not settings.port:
+        raise SettingsError("--port: a cluster needs a fixed port.")
+    settings.read_prices()
+    require_guarded(settings, is_loopback=settings.host in ("127.0.0.1", "::1", "localhost"))
+    with settings.database().transaction():  # migrates it once, and shows a wrong URL here
+        digest = operator_digest(settings)
+    with _connected(layout.address) as ray:
+        count = _deploy(ray, settings.model_copy(update={"api_key": None}), layout, digest)
+        print(
+            f"Preheat is serving {settings.model} on {count} replicas at http://{settings.host}:{settings.port}/v1",
+            flush=True,
+        )
+        if layout.address is None:
+            stop = threading.Event()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: stop.set())
+            stop.wait()
+            ray.serve.shutdown()
+
+
+@contextlib.contextmanager
+def _connected(address: str | None) -> Iterator[Any]:
+    """With no address, to a Ray of our own that keeps to this machine."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address is None:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read on import: use loopback, and probe no address
+    try:
+        import ray.serve
+    except ImportError:
+        raise SettingsError('A cluster needs Ray: pip install ".[cluster]"') from None
+    with tempfile.TemporaryDirectory() as decoy:
+        options: dict[str, Any] = {"logging_level": logging.WARNING}
+        home = str(Path.home())
+        if address is None:
+            # Unless its home has this file, Ray asks the clouds' metadata addresses where it is running.
+            (Path(decoy) / "ray_bootstrap_config.yaml").write_text("{}")
+            os.environ["HOME"] = decoy
+            options |= {"include_dashboard": False, "runtime_env": {"env_vars": {"HOME": home}}}
+        try:
+            ray.init(address or "local", **options)
+            yield ray
+        except ConnectionError as error:
+            raise SettingsError(f"Cannot reach Ray at {address}: {first_line(error)}") from None
+        finally:
+            ray.shutdown()
+            os.environ["HOME"] = home
+
+
+def _deploy(ray: Any, settings: Settings, layout: Layout, digest: str | None) -> int:
+    from preheat.cli.cluster.ingress import Ingress
+    from preheat.cli.cluster.replica import Replica
+
+    resources, serve = ray.cluster_resources(), ray.serve
+    uses_gpus = settings.device.startswith("cuda") or (settings.device == "auto" and "GPU" in resources)
+    count = layout.replicas or max(int(resources.get("GPU", 0)) * uses_gpus, 1)
+    most = max(layout.max_replicas or count, count)
+    if uses_gpus:
+        claim, at_once = {"num_gpus": 1, "num_cpus": settings.threads or 2}, _REQUESTS_PER_GPU_REPLICA
+    else:
+        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
+        threads = settings.threads or max(int(min(resources.get("CPU", 0) // most, largest)), 1)
+        claim, at_once = {"num_cpus": threads}, _REQUESTS_PER_CPU_REPLICA
+        settings = settings.model_copy(update={"threads": threads, "device": "cpu"})
+    for name, amount in claim.items():
+        if layout.address is None and count * amount > (there := resources.get(name[4:7].upper(), 0)):
+            raise SettingsError(
+                f"{count} replicas need {count * amount} {name[4:7].upper()}s, and this machine has {there:g}."
+            )
+
+    common = {
+        "graceful_shutdown_timeout_s": settings.drain_seconds + EXIT_SECONDS,
+        "logging_config": {"enable_access_log": False},
+    }
+    scaling = {"min_replicas": count, "max_replicas": most, "target_ongoing_requests": at_once // 2}
+    replicas = serve.deployment(
+        Replica,
+        **({"autoscaling_config": scaling} if most > count else {"num_replicas": count}),
+        **common,
+        ray_actor_options=claim,
+        max_ongoing_requests=at_once,  # past that, a conversation spills over to another replica
+        max_queued_requests=settings.max_queue,
+        max_constructor_retry_count=3,
+        request_router_config={
+            "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+        },
+    )
+    ingress = serve.deployment(
+        Ingress,
+        **common,
+        num_replicas=math.ceil(most / _REPLICAS_PER_INGRESS),
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=_REPLICAS_PER_INGRESS * at_once + settings.max_queue,
+    )
+    try:
+        serve.start(http_options={"host": settings.host, "port": settings.port, "keep_alive_timeout_s": 75})
+        serve.run(ingress.bind(replicas.bind(settings, digest)), name="preheat")
+    except (RuntimeError, ray.exceptions.RayError) as error:
+        raise SettingsError(f"Ray could not start the replicas: {str(error).strip().splitlines()[-1]}") from None
+    return count

@@ -1,0 +1,64 @@
+"""One model server, whose HTTP app is called through Ray instead of a socket."""
+
+import asyncio
+import contextlib
+import gc
+from collections.abc import AsyncIterator
+
+from prometheus_client import Metric
+from ray import serve
+from starlette.types import Message, Scope
+
+from preheat.cli.assembly import assembled, worker_config
+from preheat.cli.settings import Settings
+from preheat.logs import configure_logging
+
+
+class Replica:
+    async def __init__(self, settings: Settings, operator_digest: str | None) -> None:  # type: ignore[misc]
+        """Ray awaits this, and sends no request until it has returned."""
+        configure_logging()
+        self._resources = contextlib.AsyncExitStack()
+        config = await asyncio.to_thread(worker_config, settings)
+        self._app, self._service = await self._resources.enter_async_context(
+            assembled(settings, config, operator_digest)
+        )
+        await self._service.engine.wait_until_ready()
+        gc.freeze()
+        self._supervisor = asyncio.create_task(self._service.engine.supervise())
+        self._resources.callback(self._supervisor.cancel)
+        self._calls: set[asyncio.Future[None]] = set()
+
+    async def __del__(self) -> None:
+        """Ray awaits this once the replica has been drained."""
+        await self._resources.aclose()
+
+    async def check_health(self) -> None:
+        if self._supervisor.done():
+            self._supervisor.result()
+
+    async def metrics(self) -> list[Metric]:
+        families, label = (
+            list(self._service.metrics.registry.collect()),
+            {"replica": serve.get_replica_context().replica_tag},
+        )
+        for family in families:
+            family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
+        return families
+
+    async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        """The app's ASGI messages, as many at a time as are ready. Cancelling this is a hang-up."""
+        incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        call = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
+        self._calls.add(call)  # it goes on after a hang-up, to settle the bill
+        call.add_done_callback(self._calls.discard)
+        call.add_done_callback(lambda _: outgoing.put_nowait(None))
+        try:
+            while True:
+                messages = [await outgoing.get(), *(outgoing.get_nowait() for _ in range(outgoing.qsize()))]
+                yield list(filter(None, messages))
+                if messages[-1] is None:
+                    return
+        finally:
+            incoming.put_nowait({"type": "http.disconnect"})
