@@ -1,6 +1,8 @@
 """The tuned back ends against the plain torch one."""
 
 import random
+from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -26,11 +28,11 @@ def folder(request, tmp_path_factory):
     return path
 
 
-def reference(config):
-    return TorchBackend(config, torch.device("cpu"), torch.float32)
+def reference(config, quantization="none"):
+    return TorchBackend(config, torch.device("cpu"), torch.float32, quantization)
 
 
-def cuda_backend(dtype):
+def cuda_backend(dtype, quantization="none"):
     cuda = pytest.importorskip("preheat_model.backends.cuda.backend")
 
     class Interpreted(cuda.CudaBackend):
@@ -42,7 +44,7 @@ def cuda_backend(dtype):
             return step
 
     return lambda config: (cuda.CudaBackend if GPU else Interpreted)(
-        config, torch.device("cuda" if GPU else "cpu"), dtype
+        config, torch.device("cuda" if GPU else "cpu"), dtype, quantization
     )
 
 
@@ -70,8 +72,8 @@ def run_interleaved(decoder, sequences, seed, chunk_sizes=(1, 1, 2, 5, 16, 20)):
     return torch.cat([part for parts in logits for part in parts])
 
 
-def expected_logits(folder, sequences):
-    decoder = load_decoder(folder, reference)
+def expected_logits(folder, sequences, quantization="none"):
+    decoder = load_decoder(folder, partial(reference, quantization=quantization))
     return torch.cat([all_logits(decoder, ids) for ids in sequences])
 
 
@@ -81,13 +83,14 @@ def test_reference_ignores_stale_slots(folder):
     torch.testing.assert_close(logits, expected_logits(folder, sequences), atol=2e-4, rtol=0)
 
 
-def test_cpu_gives_the_same_bits_in_any_batch_on_any_number_of_threads(folder):
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_cpu_gives_the_same_bits_in_any_batch_on_any_number_of_threads(folder, quantization):
     sequences = random_sequences([530, 300, 129])
-    alone = load_decoder(folder, lambda config: CpuBackend(config, 1))
+    alone = load_decoder(folder, lambda config: CpuBackend(config, 1, quantization))
     expected = torch.cat([all_logits(alone, ids, step=1) for ids in sequences])
-    torch.testing.assert_close(expected, expected_logits(folder, sequences), atol=3e-2, rtol=0)
+    torch.testing.assert_close(expected, expected_logits(folder, sequences, quantization), atol=3e-2, rtol=0)
     for threads in (1, 2, 5):
-        decoder = load_decoder(folder, lambda config, threads=threads: CpuBackend(config, threads))
+        decoder = load_decoder(folder, partial(CpuBackend, num_threads=threads, quantization=quantization))
         assert torch.equal(run_interleaved(decoder, sequences, threads), expected)
         run(decoder, (sequences[0], Chunk(0, 19, range(40))))
         assert torch.equal(run(decoder, (sequences[0], Chunk(19, 530, range(40), 64))), expected[466:530])
@@ -104,6 +107,15 @@ def test_cuda_kernels_in_ragged_batches(folder):
     sequences = random_sequences([100, 37, 9])
     logits = run_interleaved(load_decoder(folder, cuda_backend(torch.float32)), sequences, 0, (1, 3, 21, 40))
     torch.testing.assert_close(logits, expected_logits(folder, sequences), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("folder", ["odd sizes"], indirect=True)
+def test_cuda_int8_in_steps_of_every_size(folder, monkeypatch):
+    decoder, (token_ids,) = load_decoder(folder, cuda_backend(torch.float32, "int8")), random_sequences([41])
+    monkeypatch.setattr("preheat_model.backends.cuda.int8.MAX_FUSED_TOKENS", 18)
+    chunks = [Chunk(start, stop, range(3), stop - start) for start, stop in pairwise([0, 19, 37, 40, 41])]
+    logits = torch.cat([run(decoder, (token_ids, chunk)) for chunk in chunks])
+    torch.testing.assert_close(logits, expected_logits(folder, [token_ids], "int8"), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)

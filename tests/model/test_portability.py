@@ -20,11 +20,14 @@ def output_of(module, *arguments):
 def test_cuda_kernels_compile(capability):
     pytest.importorskip("triton")
     kernels = [json.loads(line) for line in output_of("tests.support.compile_for_gpu", capability).splitlines()]
-    names = {f"_{name}_kernel" for name in ("norm", "gate", "one_token", "rotate", "attend", "merge")}
+    names = {
+        f"_{name}_kernel"
+        for name in ("norm", "gate", "one_token", "rotate", "attend", "merge", "int8_product", "expand")
+    }
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["cubin"] > 0
-        assert kernel["mma"] == (kernel["name"] == "_attend_kernel")
+        assert kernel["mma"] == (kernel["name"] in ("_attend_kernel", "_int8_product_kernel"))
         if capability == "80":
             assert kernel["shared"] <= 99 * 1024  # the most that consumer cards give a block
 
@@ -32,8 +35,14 @@ def test_cuda_kernels_compile(capability):
 @pytest.mark.parametrize(
     ("target", "wanted"),
     [
-        (("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), [r"vfmadd\w+\s.*zmm", r"vcvtph2ps\s.*zmm"]),
-        (("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), [r"fmla\s+v\d+\.4s", r"fcvtl2?\s", r"zip1\s"]),
+        (
+            ("x86_64-unknown-linux-gnu", "cascadelake", "+avx512f,+avx512bw,+avx512vnni"),
+            [r"vfmadd\w+\s.*zmm", r"vcvtph2ps\s.*zmm", r"vpdpwssd\s.*zmm"],
+        ),
+        (
+            ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+            [r"fmla\s+v\d+\.4s", r"fcvtl2?\s", r"zip1\s", r"sdot\s"],
+        ),
     ],
     ids=["avx512", "arm"],
 )

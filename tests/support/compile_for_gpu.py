@@ -14,7 +14,7 @@ from preheat_model.config import ModelConfig
 from preheat_model.decoder import Decoder
 from preheat_model.weights import RandomWeights
 
-COMMON = {"vocab_size": 512, "num_hidden_layers": 1, "max_position_embeddings": 128}
+COMMON = {"vocab_size": 512, "num_hidden_layers": 1, "max_position_embeddings": 512}
 FIELDS = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 SHAPES = [("qwen3", 1024, 3072, 16, 8), ("qwen2", 896, 4864, 14, 2)]  # Qwen3-0.6B and Qwen2.5-0.5B
 seen = set()
@@ -50,8 +50,8 @@ class Unrecorded(CudaBackend):
 
 
 JITFunction.run = compile_instead_of_launching
-for shape in SHAPES:
+for shape, quantization in [*((shape, "none") for shape in SHAPES), (SHAPES[1], "int8")]:
     config, device = ModelConfig.parse(COMMON | dict(zip(FIELDS, shape, strict=True))), torch.device("cpu")
-    decoder = Decoder(config, RandomWeights(device), Unrecorded(config, device, torch.bfloat16))
-    decoder.backend.allocate(8, 128)
+    decoder = Decoder(config, RandomWeights(device), Unrecorded(config, device, torch.bfloat16, quantization))
+    decoder.backend.allocate(32, 512)
     decoder.warm_up()

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model import host
+from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, dequantize, quantize
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk
 from preheat_model.config import ModelConfig
 from preheat_model.rope import rotation_table
@@ -24,6 +25,14 @@ class Matrix(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None
+    scales: Tensor | None = None
+    """Only int8 weights have them."""
+
+    def read(self, outputs: Tensor | slice, depth: int, dtype: torch.dtype) -> Tensor:
+        """Those outputs' weights as floats, from the layouts of `Backend` itself."""
+        if self.scales is None:
+            return self.weight[outputs]
+        return dequantize(self.weight[outputs], self.scales[outputs], depth, dtype)
 
 
 class HeadNorms(NamedTuple):
@@ -49,8 +58,17 @@ class Backend(ABC):
     kv: Tensor  # [layers, 2 (keys, values), kv heads, pages, PAGE_SIZE, head_dim]
     rotations: Tensor  # [positions, head_dim]
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
-        self.config, self.device, self.dtype, self.kv_dtype = config, device, dtype, kv_dtype
+    def __init__(
+        self,
+        config: ModelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: Quantization = "none",
+        *,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.config, self.device, self.quantization = config, device, quantization
+        self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
 
     def describe_device(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
@@ -59,7 +77,7 @@ class Backend(ABC):
 
     @property
     def bytes_per_weight(self) -> float:
-        return self.dtype.itemsize
+        return INT8_BYTES_PER_WEIGHT if self.quantization == "int8" else self.dtype.itemsize
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else host.free_memory()
@@ -106,16 +124,23 @@ class Backend(ABC):
 
     def load_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """`weight` is [outputs, inputs]."""
-        return Matrix(self.load_vector(weight), None if bias is None else self.load_vector(bias))
+        weight, scales = self._load_int8(weight) if self.quantization == "int8" else (self._load_exact(weight), None)
+        return Matrix(weight, None if bias is None else self.load_vector(bias), scales)
 
     def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """The gate's rows come first, then those of the up projection."""
         return self.load_matrix(weight, bias)
 
+    def _load_exact(self, weight: Tensor) -> Tensor:
+        return self.load_vector(weight)
+
+    def _load_int8(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return quantize(weight.to(self.device))
+
     # A step
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
-        """Do the compiling now, so that no request waits for it. This leaves rubbish in the first four pages."""
+        """Do the compiling now, so that no request waits for it. This leaves rubbish in the first pages."""
         self.run(compute, Batch.of([Chunk(0, 1, [0])]), torch.zeros(1, dtype=torch.int64, device=self.device))
 
     @abstractmethod

@@ -9,14 +9,10 @@ from torch.nn import functional
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix
 from preheat_model.batch import PAGE_SIZE, Batch, pages_for
-from preheat_model.config import ModelConfig
 
 
 class TorchBackend(Backend):
     name = "torch"
-
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(config, device, dtype, kv_dtype=dtype)
 
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
         self._batch, self._token_ids = batch, token_ids
@@ -25,10 +21,10 @@ class TorchBackend(Backend):
         return compute().float()
 
     def embed(self, table: Matrix) -> Tensor:
-        return table.weight[self._token_ids]
+        return table.read(self._token_ids, self.config.hidden_size, self.dtype)
 
     def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(self._norm(hidden, norm), *matrix)
+        return self._project(self._norm(hidden, norm), matrix)
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
         config = self.config
@@ -53,7 +49,7 @@ class TorchBackend(Backend):
         return torch.cat(outputs)
 
     def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
-        return residual + functional.linear(inputs, *matrix)
+        return residual + self._project(inputs, matrix)
 
     def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
         gate, up = self.norm_project(hidden, norm, gate_up).chunk(2, dim=1)
@@ -61,6 +57,9 @@ class TorchBackend(Backend):
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         return rows[self.upload(self._batch.logit_rows)]
+
+    def _project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(inputs, matrix.read(slice(None), inputs.shape[1], self.dtype), matrix.bias)
 
     def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(rows.float(), weight.shape, eps=self.config.norm_eps).to(self.dtype) * weight

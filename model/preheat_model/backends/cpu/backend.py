@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
-from preheat_model.backends.cpu import attention, dense, packing
+from preheat_model.backends.cpu import attention, dense, int8, packing
+from preheat_model.backends.cpu.arena import Arena
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, announce_compiling
 from preheat_model.backends.cpu.interpreter import interpret
 from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, STEP, Op
 from preheat_model.backends.cpu.vectors import LANES
+from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch
 from preheat_model.config import ModelConfig
 
@@ -26,13 +28,14 @@ _JOBS_PER_THREAD = 4
 class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(self, config: ModelConfig, num_threads: int) -> None:
-        super().__init__(config, torch.device("cpu"), torch.bfloat16, kv_dtype=torch.float16)
+    def __init__(self, config: ModelConfig, num_threads: int, quantization: Quantization = "none") -> None:
+        super().__init__(config, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=torch.float16)
         self._num_threads = num_threads
         self._helpers = ThreadPoolExecutor(max(num_threads - 1, 1), "kernel")
-        self._packer = packing.Packer()
+        self._arena = Arena()
+        self._packer = packing.Packer(self._arena)
         self._buffers: dict[tuple[str, int, bool], Tensor] = {}
-        self._recording: list[tuple[int, ...]] = []
+        self._recording: list[NDArray[Any]] = []
         self._on_logit_rows = False
         self._program: NDArray[Any] | None = None
 
@@ -50,7 +53,7 @@ class CpuBackend(Backend):
 
     @property
     def bytes_per_weight(self) -> float:
-        return 1.5
+        return 1.5 if self.quantization == "none" else super().bytes_per_weight
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
         with announce_compiling():
@@ -59,11 +62,14 @@ class CpuBackend(Backend):
     def load_vector(self, vector: Tensor) -> Tensor:
         return packing.pad_vector(vector)
 
-    def load_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self._packer.pack(weight), None if bias is None else self.load_vector(bias))
-
     def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return self.load_matrix(packing.interleave(weight), None if bias is None else packing.interleave(bias))
+
+    def _load_exact(self, weight: Tensor) -> Tensor:
+        return self._packer.pack(weight)
+
+    def _load_int8(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return int8.arrange(weight, self._arena)
 
     def blank_slots(self, page: Tensor, first: int) -> None:
         page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # see `attention` for the layouts
@@ -85,9 +91,9 @@ class CpuBackend(Backend):
             head_dim=config.head_dim,
             hidden_size=config.hidden_size,
             num_pages=num_pages,
-            rotations=self.rotations.data_ptr(),
-            partials=self._partials.data_ptr(),
-            scratch=self._scratch.data_ptr(),
+            rotations=self.rotations,
+            partials=self._partials,
+            scratch=self._scratch,
             scratch_size=scratch_size,
             num_threads=threads,
             norm_eps=config.norm_eps,
@@ -96,7 +102,7 @@ class CpuBackend(Backend):
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
         if self._program is None:
             self._logits = compute()[:, : self.config.vocab_size]
-            self._program = np.array(self._recording, INSTRUCTION)
+            self._program = np.concatenate(self._recording)
         ids = token_ids.contiguous().numpy()
         self._check_bounds(batch, ids)
         tiles = batch.query_tiles(attention.TILE_ROWS // self.config.group_size)
@@ -137,16 +143,16 @@ class CpuBackend(Backend):
 
     def embed(self, table: Matrix) -> Tensor:
         hidden = self._buffer("hidden", packing.padded(self.config.hidden_size))
-        return self._emit(Op.EMBED, hidden, hidden, table.weight)
+        return self._emit_matrix(Op.EMBED, hidden, hidden, table)
 
     def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
-        target = self._buffer("projected", len(matrix.weight) * LANES)
-        return self._emit(Op.PROJECT, self._norm(hidden, norm), target, *matrix)
+        target = self._buffer("projected", _count_outputs(matrix))
+        return self._emit_matrix(Op.PROJECT, self._inputs(hidden, norm), target, matrix)
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
         queries = self._buffer("queries", self.config.num_heads * self.config.head_dim)
         query_norm, key_norm = norms or (None, None)
-        return self._emit(Op.ROTATE, qkv, queries, query_norm, key_norm, self.kv[layer])
+        return self._emit(Op.ROTATE, qkv, queries, weights=query_norm, extra=key_norm, kv=self.kv[layer])
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
         attended = self._buffer("attended", packing.padded(queries.shape[1]))
@@ -154,18 +160,21 @@ class CpuBackend(Backend):
         return self._emit(Op.MERGE, queries, attended)
 
     def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
-        return self._emit(Op.PROJECT_ADD, inputs, residual, *matrix)
+        return self._emit_matrix(Op.PROJECT_ADD, self._inputs(inputs), residual, matrix)
 
     def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
-        target = self._buffer("gated", len(gate_up.weight) * LANES // 2)
-        return self._emit(Op.PROJECT_GATED, self._norm(hidden, norm), target, *gate_up)
+        target = self._buffer("gated", _count_outputs(gate_up) // 2)
+        return self._emit_matrix(Op.PROJECT_GATED, self._inputs(hidden, norm), target, gate_up)
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         self._on_logit_rows = True
         return self._emit(Op.SELECT, rows, self._buffer(f"kept {rows.data_ptr()}", rows.shape[1]))
 
-    def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return self._emit(Op.NORM, hidden, self._buffer("normed", hidden.shape[1]), weight)
+    def _inputs(self, rows: Tensor, norm: Tensor | None = None) -> Tensor:
+        """The rows as a projection takes them."""
+        if self.quantization == "int8":
+            return self._emit(Op.ROUND, rows, self._buffer("rounded", int8.input_width(rows.shape[1])), weights=norm)
+        return rows if norm is None else self._emit(Op.NORM, rows, self._buffer("normed", rows.shape[1]), weights=norm)
 
     def _buffer(self, role: str, width: int) -> Tensor:
         """Layers share their buffers, which keeps them in the processor's cache."""
@@ -175,20 +184,28 @@ class CpuBackend(Backend):
             self._buffers[key] = lazy_zeros([num_rows, width], torch.float32, huge_pages=True)
         return self._buffers[key]
 
-    def _emit(
-        self,
-        op: Op,
-        source: Tensor,
-        target: Tensor,
-        weights: Tensor | None = None,
-        extra: Tensor | None = None,
-        kv: Tensor | None = None,
-    ) -> Tensor:
-        operands = (source.data_ptr(), source.shape[1], target.data_ptr(), target.shape[1])
-        optional = (0 if tensor is None else tensor.data_ptr() for tensor in (weights, extra, kv))
-        self._recording.append((op, self._on_logit_rows, *operands, *optional))
+    def _emit_matrix(self, op: Op, source: Tensor, target: Tensor, matrix: Matrix) -> Tensor:
+        weight, bias, scales = matrix
+        return self._emit(op, source, target, weights=weight, extra=bias, scales=scales, plane_stride=weight.stride(0))
+
+    def _emit(self, op: Op, source: Tensor, target: Tensor, **operands: Tensor | int | None) -> Tensor:
+        operands |= {
+            "source": source,
+            "source_width": source.shape[1],
+            "target": target,
+            "target_width": target.shape[1],
+        }
+        self._recording.append(_record(INSTRUCTION, op=op, on_logit_rows=self._on_logit_rows, **operands))
         return target
 
 
-def _record(dtype: np.dtype[Any], **fields: float) -> NDArray[Any]:
-    return np.array([tuple(fields[name] for name in dtype.names or ())], dtype)
+def _count_outputs(matrix: Matrix) -> int:
+    return matrix.weight.shape[-2] * LANES
+
+
+def _record(dtype: np.dtype[Any], **fields: Tensor | float | None) -> NDArray[Any]:
+    """Tensors become their addresses. Fields that are left out, or None, are zero."""
+    record = np.zeros(1, dtype)
+    for name, value in fields.items():
+        record[name] = value.data_ptr() if isinstance(value, Tensor) else value or 0
+    return record

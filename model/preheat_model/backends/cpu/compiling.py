@@ -12,13 +12,38 @@ from numba.core import event
 from tqdm import tqdm
 
 from preheat_model import batch, host
+from preheat_model.backends import quantization
 
+TRIPLE, CPU_NAME = binding.get_process_triple(), numba.config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
+
+_DOT_PRODUCT = """
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+define i32 @square(<16 x i8> %bytes) {
+  %words = sext <16 x i8> %bytes to <16 x i32>
+  %squares = mul <16 x i32> %words, %words
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %squares)
+  ret i32 %sum
+}
+"""
+
+
+def assembly_of(source: str) -> str:
+    """What LLVM makes of this IR for the processor."""
+    machine = binding.Target.from_triple(TRIPLE).create_target_machine(CPU_NAME, ",".join(CPU_FEATURES), opt=3)
+    module = binding.parse_assembly(source)
+    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    return str(machine.emit_assembly(module))
+
+
+def has_arm_dot_products() -> bool:
+    """LLVM may know of them only by the processor's name, so the list of features cannot tell."""
+    return TRIPLE.startswith(("aarch64", "arm64")) and "sdot" in assembly_of(_DOT_PRODUCT)
 
 
 def _kernel_folder() -> Path:
     """Numba notices changes only in a function's own file, so the folder is named after all the sources."""
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__)]
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__), Path(quantization.__file__)]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
     return host.cache_folder() / "kernels" / digest.hexdigest()[:16]
 

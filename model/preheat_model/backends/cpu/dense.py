@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from preheat_model.backends.cpu import int8
 from preheat_model.backends.cpu.compiling import inline, kernel
 from preheat_model.backends.cpu.packing import (
     LINES_PER_GROUP,
@@ -56,10 +57,19 @@ def scratch_size(depth: int) -> int:
 
 @kernel
 def embed(op: Instruction, step: Step, row: int, scratch: Pointer) -> None:
-    """Reads one output's weights from a packed matrix, so a tied head needs no second copy."""
-    index, lane = divmod(int64s(step.token_ids)[row], LANES)
+    """Reads one output's weights from a matrix, so a tied head needs no second copy."""
+    token_id, target = int64s(step.token_ids)[row], floats(op.target) + row * op.target_width
+    if op.scales:
+        int8.read_output(op, token_id, target)
+    else:
+        _read_packed_output(op, token_id, target, scratch)
+
+
+@inline
+def _read_packed_output(op: Instruction, output: int, target: Pointer, scratch: Pointer) -> None:
+    index, lane = divmod(output, LANES)
     depth = op.target_width
-    panel, target = halves(op.weights) + index * panel_words(depth), floats(op.target) + row * depth
+    panel = halves(op.weights) + index * panel_words(depth)
     scale = scales_of(panel, depth)[lane]
     for group in range(depth // LINES_PER_GROUP):
         unpack_group(panel + group * WORDS_PER_GROUP, scratch)
@@ -97,6 +107,17 @@ def norm(op: Instruction, model: Model, row: int) -> None:
     rms_norm(source, floats(op.weights), target, model.hidden_size, model.norm_eps)
 
 
+@kernel
+def round_inputs(op: Instruction, model: Model, row: int, scratch: Pointer) -> None:
+    """For an int8 projection, after a norm if the instruction has one."""
+    source = floats(op.source) + row * op.source_width
+    size = op.source_width
+    if op.weights:
+        rms_norm(source, floats(op.weights), scratch, model.hidden_size, model.norm_eps)
+        source, size = scratch, model.hidden_size
+    int8.round_inputs(source, size, floats(op.target) + row * op.target_width, op.target_width)
+
+
 @inline
 def _count_strips(op: Instruction) -> int:
     return int(op.target_width // (LANES if op.op == Op.PROJECT_GATED else STRIP))
@@ -113,15 +134,14 @@ def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
     num_blocks = -(-num_rows // ROW_BLOCK)
     first_row = num_rows * block // num_blocks
     num_rows = num_rows * (block + 1) // num_blocks - first_row
-    depth = op.source_width
-    panels = halves(op.weights) + 2 * strip * panel_words(depth)
-    inputs = floats(op.source) + first_row * depth
-    _multiply(inputs, num_rows, depth, panels, sums)
-    _correct(inputs, num_rows, depth, panels, sums)
+    inputs = floats(op.source) + first_row * op.source_width
+    if op.scales:
+        int8.multiply(op, inputs, num_rows, strip, sums)
+    else:
+        _multiply_packed(op, inputs, num_rows, strip, sums)
 
-    first_scales, second_scales = load(scales_of(panels, depth)), load(scales_of(panels + panel_words(depth), depth))
     for row in range(num_rows):
-        first, second = load(sums + row * STRIP) * first_scales, load(sums + (row * STRIP + LANES)) * second_scales
+        first, second = load(sums + row * STRIP), load(sums + (row * STRIP + LANES))
         if op.extra:
             bias = floats(op.extra) + strip * STRIP
             first, second = first + load(bias), second + load(bias + LANES)
@@ -134,6 +154,18 @@ def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
             first, second = first + load(target), second + load(target + LANES)
         store(target, first)
         store(target + LANES, second)
+
+
+@inline
+def _multiply_packed(op: Instruction, inputs: Pointer, num_rows: int, strip: int, sums: Pointer) -> None:
+    depth = op.source_width
+    panels = halves(op.weights) + 2 * strip * panel_words(depth)
+    _multiply(inputs, num_rows, depth, panels, sums)
+    _correct(inputs, num_rows, depth, panels, sums)
+    for index in range(2):
+        scales = load(scales_of(panels + index * panel_words(depth), depth))
+        for k in range(index * LANES, num_rows * STRIP, STRIP):
+            store(sums + k, load(sums + k) * scales)
 
 
 @kernel

@@ -33,7 +33,7 @@ def _count_tasks(op: Instruction, model: Model, step: Step, num_rows: int) -> in
         return int(step.num_tiles * model.num_kv_heads * max(step.num_splits, 1))
     if op.op == Op.MERGE:
         return int(step.num_tiles * model.num_kv_heads * min(step.num_splits, 1))
-    if op.op in (Op.EMBED, Op.NORM, Op.SELECT):
+    if op.op in (Op.EMBED, Op.NORM, Op.ROUND, Op.SELECT):
         return num_rows
     return int(dense.count_projection_tasks(op, num_rows))
 
@@ -44,6 +44,8 @@ def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: in
         dense.embed(op, step, task, scratch)
     elif op.op == Op.NORM:
         dense.norm(op, model, task)
+    elif op.op == Op.ROUND:
+        dense.round_inputs(op, model, task, scratch)
     elif op.op == Op.SELECT:
         dense.select(op, step, task)
     elif op.op == Op.ROTATE:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from preheat_model.backends.base import lazy_zeros
+from preheat_model.backends.cpu.arena import Arena
 from preheat_model.backends.cpu.compiling import entry_point, inline
 from preheat_model.backends.cpu.vectors import (
     I8,
@@ -49,7 +49,6 @@ from preheat_model.backends.cpu.vectors import (
 STRIP = 2 * LANES  # outputs that the kernels compute together
 LINES_PER_GROUP, WORDS_PER_GROUP = 4, 3 * LANES  # a word is 16 bits
 _FOOTER_WORDS = 4 * LANES
-_ARENA_WORDS = 1 << 27
 _ONE, _SMALLEST, _EXPONENT = 0x3F80, 0x3800, 0x7F80  # 1, 2**-15 and the exponent's mask, as bfloat16
 
 
@@ -70,22 +69,17 @@ def interleave(gate_up: Tensor) -> Tensor:
 
 
 class Packer:
-    """Packs matrices end to end into huge pages, which spares the kernels most address translation."""
-
-    def __init__(self) -> None:
-        self._arena = torch.empty(0)
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
         self._corrections: list[NDArray[np.int64]] = []  # the panels point into these
 
     def pack(self, weight: Tensor) -> Tensor:
         """[outputs, inputs] to [panels, words], with both sizes padded to whole strips."""
         outputs, depth = map(padded, weight.shape)
-        size = outputs // LANES * panel_words.py_func(depth)
-        if len(self._arena) < size:
-            self._arena = lazy_zeros([max(size, _ARENA_WORDS)], torch.uint16, huge_pages=True)
-        packed, self._arena = self._arena[:size], self._arena[size:]
+        packed = self._arena.take([outputs // LANES, panel_words.py_func(depth)], torch.uint16)
         bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
         self._corrections.append(_pack(bits, depth, packed.data_ptr()))
-        return packed.view(outputs // LANES, -1)
+        return packed
 
 
 @inline

@@ -16,15 +16,17 @@ class Op(IntEnum):
     ATTEND = 6
     MERGE = 7
     SELECT = 8
+    ROUND = 9
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in integers.split()] + [(name, np.float64) for name in floats.split()])
 
 
-# `source` is [rows, source_width] and `target` is [rows, target_width], both float32.
+# `source` is [rows, source_width] and `target` is [rows, target_width], counted in float32.
 # `extra` is a projection's bias, or the key norm where `weights` is the query norm. Zero means none.
-INSTRUCTION = _record("op on_logit_rows source source_width target target_width weights extra kv")
+# Only int8 weights have `scales` and a `plane_stride`.
+INSTRUCTION = _record("op on_logit_rows source source_width target target_width weights extra kv scales plane_stride")
 
 # What stays the same from step to step.
 MODEL = _record(

@@ -1,4 +1,4 @@
-"""The one inner loop of the CPU back end: a few rows of floats times one or two panels of columns.
+"""The inner loop of the CPU back end: a few rows of floats times one or two panels of columns.
 
 A panel is `depth` lines of 16 columns. Each output is one chain of fused multiply-adds in order of depth,
 whatever the tile's shape. That is why a token gets the same bits alone and in company.
@@ -56,10 +56,7 @@ class _Tile:
         self.sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in self.panels] for _ in self.rows]
 
     def at(self, base: Value, *terms: tuple[Value | int, Value | int]) -> Value:
-        """`base` moved by a sum of products."""
-        for term in terms:
-            base = self.builder.gep(base, [self.builder.mul(*(I64(f) if isinstance(f, int) else f for f in term))])
-        return base
+        return vectors.moved(self.builder, base, *terms)
 
     def prefetch(self, k: Value) -> None:
         operands = self.operands
@@ -79,8 +76,8 @@ class _Tile:
     def add_line(self, k: Value, line: Value, widen: _Widen) -> None:
         self.prefetch(k)
         for panel in self.panels:
-            address = self.builder.bitcast(self.at(line, (panel, self.operands.panel_stride)), SHORTS.as_pointer())
-            self.add(k, panel, widen(self.builder.load(address, align=2)))
+            bits = vectors.emit_load(self.builder, self.at(line, (panel, self.operands.panel_stride)), SHORTS)
+            self.add(k, panel, widen(bits))
 
     def write(self) -> None:
         for row in self.rows:
@@ -91,18 +88,16 @@ class _Tile:
 
 def _each_shape(builder: ir.IRBuilder, operands: _Operands, max_rows: int) -> Iterator[_Tile]:
     """Emit a switch over the shapes. The caller emits each shape's loop."""
-    done = builder.append_basic_block()
-    switch = builder.switch(builder.add(builder.mul(operands.num_rows, I64(2)), operands.num_panels), done)
-    for num_rows in range(1, max_rows + 1):
-        for num_panels in range(1, panels_at_once.py_func(num_rows) + 1):
-            case = builder.append_basic_block()
-            switch.add_case(I64(num_rows * 2 + num_panels), case)
-            builder.position_at_end(case)
-            tile = _Tile(builder, operands, num_rows, num_panels)
-            yield tile
-            tile.write()
-            builder.branch(done)
-    builder.position_at_end(done)
+    shapes = {
+        num_rows * 2 + num_panels: (num_rows, num_panels)
+        for num_rows in range(1, max_rows + 1)
+        for num_panels in range(1, panels_at_once.py_func(num_rows) + 1)
+    }
+    selector = builder.add(builder.mul(operands.num_rows, I64(2)), operands.num_panels)
+    for case in vectors.each_case(builder, selector, shapes):
+        tile = _Tile(builder, operands, *shapes[case])
+        yield tile
+        tile.write()
 
 
 def _plain_product(widener: Callable[[ir.IRBuilder], _Widen]) -> Any:

@@ -6,7 +6,7 @@ so the compiler never reorders a sum.
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -17,6 +17,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
 LOG2_E = math.log2(math.e)
+ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, which lands in the low bits
 
 # These exist only inside compiled code. Adding an integer to a pointer moves it by elements.
 Vector: TypeAlias = Any
@@ -40,6 +41,7 @@ class _VectorModel(models.PrimitiveModel):
 
 vector = VectorType("Vector")
 float_pointer, half_pointer, int_pointer = map(types.CPointer, (types.float32, types.uint16, types.int64))
+byte_pointer = types.CPointer(types.int8)
 
 
 def primitive(signature: Any) -> Callable[[Callable[..., Value]], Any]:
@@ -71,7 +73,27 @@ def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *values: Value) -> 
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
+def each_case(builder: ir.IRBuilder, selector: Value, cases: Iterable[int]) -> Iterator[int]:
+    """Emit a switch. The caller emits the code of each case as it is yielded."""
+    done = builder.append_basic_block()
+    switch = builder.switch(selector, done)
+    for case in cases:
+        block = builder.append_basic_block()
+        switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        yield case
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
 # Pointers
+
+
+def moved(builder: ir.IRBuilder, base: Value, *terms: tuple[Value | int, Value | int]) -> Value:
+    """`base` moved by a sum of products."""
+    for term in terms:
+        base = builder.gep(base, [builder.mul(*(I64(f) if isinstance(f, int) else f for f in term))])
+    return base
 
 
 def _cast_to(element: Any) -> Any:
@@ -90,7 +112,7 @@ def _cast_to(element: Any) -> Any:
 
 
 floats, halves, octets = map(_cast_to, (types.float32, types.uint16, types.uint8))
-int32s, int64s = map(_cast_to, (types.int32, types.int64))
+signed_bytes, int32s, int64s = map(_cast_to, (types.int8, types.int32, types.int64))
 
 
 @type_callable(operator.add)
@@ -109,6 +131,16 @@ def _step_pointer(context: Any, builder: ir.IRBuilder, signature: Any, values: A
 def emit_splat(builder: ir.IRBuilder, value: Value, count: int = LANES) -> Value:
     first = builder.insert_element(ir.VectorType(value.type, count)(None), value, I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(I32, count)(None))
+
+
+def emit_pick(builder: ir.IRBuilder, lanes: Iterable[int], first: Value, second: Value | None = None) -> Value:
+    """Those lanes of one vector, or of two laid end to end."""
+    order = list(lanes)
+    return builder.shuffle_vector(first, second or first, ir.VectorType(I32, len(order))(order))
+
+
+def emit_load(builder: ir.IRBuilder, at: Value, kind: ir.Type) -> Value:
+    return builder.load(builder.bitcast(at, kind.as_pointer()), align=1)
 
 
 def emit_store(builder: ir.IRBuilder, at: Value, values: Value) -> None:
@@ -131,7 +163,7 @@ def bfloat16_widener(builder: ir.IRBuilder) -> Callable[[Value], Value]:
     def widen(bits: Value) -> Value:
         pairs = builder.bitcast(bits, PAIRS)
         low, high = builder.shl(pairs, PAIRS([16] * PAIRS.count)), builder.and_(pairs, upper_half)
-        return builder.bitcast(builder.shuffle_vector(low, high, WORDS(list(range(LANES)))), FLOATS)
+        return builder.bitcast(emit_pick(builder, range(LANES), low, high), FLOATS)
 
     return widen
 
@@ -146,12 +178,13 @@ def emit_fma(builder: ir.IRBuilder, left: Value, right: Value, addend: Value) ->
 
 splat = primitive(vector(types.float32))(emit_splat)
 store = primitive(types.void(float_pointer, vector))(emit_store)
+prefetch = primitive(types.void(half_pointer))(emit_prefetch)
 fma = primitive(vector(vector, vector, vector))(emit_fma)
 
 
 @primitive(vector(float_pointer))
 def load(builder: ir.IRBuilder, at: Value) -> Value:
-    return builder.load(builder.bitcast(at, FLOATS.as_pointer()), align=4)
+    return emit_load(builder, at, FLOATS)
 
 
 @primitive(types.uint16(types.float32))
@@ -186,8 +219,7 @@ def _emit_maximum(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
 def _across_lanes(combine: Callable[[ir.IRBuilder, Value, Value], Value]) -> Any:
     def emit(builder: ir.IRBuilder, values: Value) -> Value:
         while (half := values.type.count // 2) >= 1:
-            masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
-            values = combine(builder, *(builder.shuffle_vector(values, values, mask) for mask in masks))
+            values = combine(builder, *(emit_pick(builder, range(first, first + half), values) for first in (0, half)))
         return builder.extract_element(values, I32(0))
 
     return primitive(types.float32(vector))(emit)
@@ -215,8 +247,7 @@ def exp2(builder: ir.IRBuilder, powers: Value) -> Value:
         return FLOATS([float(value)] * LANES)
 
     powers = _emit_maximum(builder, constant(-127), powers)
-    # Adding 1.5 * 2**23 rounds to an integer, which lands in the low bits together with the exponent's bias.
-    rounder = constant(1.5 * 2**23 + 127)
+    rounder = constant(ROUNDER + 127)  # with the exponent's bias
     rounded = builder.fadd(powers, rounder)
     fraction = builder.fsub(powers, builder.fsub(rounded, rounder))
     result = constant(_EXP2_TERMS[0])

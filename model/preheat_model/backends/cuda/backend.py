@@ -10,8 +10,9 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix
-from preheat_model.backends.cuda import attention, dense
+from preheat_model.backends.cuda import attention, dense, int8
 from preheat_model.backends.cuda.inputs import DecodeInputs, upload_batch
+from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.config import ModelConfig
 
@@ -23,8 +24,10 @@ class CudaBackend(Backend):
     is_asynchronous = True
     graph_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(config, device, dtype, kv_dtype=dtype)
+    def __init__(
+        self, config: ModelConfig, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
+    ) -> None:
+        super().__init__(config, device, dtype, quantization)
         self._replays: dict[int, Callable[[], None]] = {}
         self._last_graph: torch.cuda.CUDAGraph | None = None
 
@@ -35,7 +38,11 @@ class CudaBackend(Backend):
         self._logits = torch.empty(largest, self.config.vocab_size, dtype=torch.float32, device=self.device)
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
-        for length in (2, min(64, len(self.rotations))):  # both sizes of tile
+        lengths = [2, 64]  # both sizes of tile
+        if self.quantization == "int8":
+            lengths.append(int8.MAX_FUSED_TOKENS + 1)
+        for length in lengths:
+            length = min(length, len(self.rotations))
             batch = Batch.of([Chunk(0, length, range(pages_for(length)))])
             self.run(compute, batch, self.upload(np.zeros(length, np.int64)))
         # Largest first, so that the smaller graphs reuse its memory.
@@ -65,12 +72,12 @@ class CudaBackend(Backend):
         self._logits[:size] = compute()
 
     def embed(self, table: Matrix) -> Tensor:
-        return functional.embedding(self._inputs.token_ids, table.weight)
+        return table.read(self._inputs.token_ids, self.config.hidden_size, self.dtype).contiguous()
 
     def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
         if len(hidden) == 1:
             return dense.project_one_token(hidden, matrix, norm=norm, eps=self.config.norm_eps)
-        return functional.linear(dense.rms_norm(hidden, norm, self.config.norm_eps), *matrix)
+        return _project(dense.rms_norm(hidden, norm, self.config.norm_eps), matrix)
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
         places = (self._inputs.positions, self._inputs.slots)
@@ -83,9 +90,7 @@ class CudaBackend(Backend):
     def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
         if len(inputs) == 1:
             return dense.project_one_token(inputs, matrix, residual=residual)
-        if matrix.bias is not None:
-            residual += matrix.bias
-        return residual.addmm_(inputs, matrix.weight.T)
+        return _project(inputs, matrix, residual)
 
     def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
         if len(hidden) == 1:
@@ -94,3 +99,16 @@ class CudaBackend(Backend):
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         return rows if self._inputs.logit_rows is None else rows[self._inputs.logit_rows]
+
+
+def _project(inputs: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+    weight = matrix.weight
+    if matrix.scales is not None:
+        if len(inputs) <= int8.MAX_FUSED_TOKENS:
+            return int8.project(inputs, matrix, residual)
+        weight = int8.expand(matrix, inputs)
+    if residual is None:
+        return functional.linear(inputs, weight, matrix.bias)
+    if matrix.bias is not None:
+        residual += matrix.bias
+    return residual.addmm_(inputs, weight.T)

@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from preheat_model.backends.base import Matrix
+from preheat_model.backends.quantization import GROUP
 
-_WEIGHTS_PER_PROGRAM = 8192
+_BYTES_PER_PROGRAM = 16384
+_GROUP = tl.constexpr(GROUP)
 
 
 @triton.jit
@@ -51,12 +53,42 @@ def apply_gate(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
-def _dot_rows(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, row: tl.tensor, live: tl.tensor, depth: tl.constexpr
+def load_weights(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    depth: tl.constexpr,
+    block_depth: tl.constexpr,
 ) -> tl.tensor:
-    k = tl.arange(0, x.shape[0])[None, :]
-    rows = tl.load(weight + row[:, None].to(tl.int64) * depth + k, mask=live[:, None] & (k < depth), other=0.0)
-    sums = tl.sum(rows.to(tl.float32) * x[None, :], 1)
+    """[rows, block_depth] in float32, from input `start` on, and zero past the matrix's edges."""
+    row, live = row[:, None].to(tl.int64), live[:, None]
+    if scales is None:
+        k = start + tl.arange(0, block_depth)[None, :]
+        weights = tl.load(weight + row * depth + k, mask=live & (k < depth), other=0.0).to(tl.float32)
+    else:
+        num_groups: tl.constexpr = (depth + _GROUP - 1) // _GROUP
+        group = start // _GROUP + tl.arange(0, block_depth // _GROUP)[None, :]
+        place, stored = row * num_groups + group, live & (group < num_groups)
+        at = weight + place[:, :, None] * _GROUP + tl.arange(0, _GROUP)[None, None, :]
+        values = tl.load(at, mask=stored[:, :, None], other=0).to(tl.float32)
+        values *= tl.load(scales + place, mask=stored, other=0.0).to(tl.float32)[:, :, None]
+        weights = tl.reshape(values, row.shape[0], block_depth)
+    return weights
+
+
+@triton.jit
+def _dot_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    depth: tl.constexpr,
+) -> tl.tensor:
+    sums = tl.sum(load_weights(weight, scales, row, live, 0, depth, x.shape[0]) * x[None, :], 1)
     if bias is not None:
         sums += tl.load(bias + row, mask=live, other=0.0).to(tl.float32)
     return sums
@@ -68,6 +100,7 @@ def _one_token_kernel(
     norm: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     eps: float,
@@ -82,9 +115,9 @@ def _one_token_kernel(
     x = tl.load(inputs + k, mask=k < depth, other=0.0).to(tl.float32)
     if norm is not None:  # every program repeats it, which costs less than a kernel of its own
         x = _normed(x, tl.load(norm + k, mask=k < depth, other=0.0), eps, depth)
-    sums = _dot_rows(x, weight, bias, row, live, depth)
+    sums = _dot_rows(x, weight, bias, scales, row, live, depth)
     if gated:
-        sums = _silu(sums) * _dot_rows(x, weight, bias, width + row, live, depth)
+        sums = _silu(sums) * _dot_rows(x, weight, bias, scales, width + row, live, depth)
     if residual is not None:
         sums += tl.load(residual + row, mask=live, other=0.0).to(tl.float32)
     tl.store(out + row, sums, mask=live)
@@ -101,8 +134,8 @@ def project_one_token(
 ) -> Tensor:
     """A projection fused with the norm before it, and with the gate or the residual after it."""
     depth, parts = inputs.shape[1], 2 if gated else 1
-    width, block_depth = len(matrix.weight) // parts, triton.next_power_of_2(depth)
-    block_rows = max(1, _WEIGHTS_PER_PROGRAM // (parts * block_depth))
+    width, block_depth = len(matrix.weight) // parts, max(GROUP, triton.next_power_of_2(depth))
+    block_rows = max(1, _BYTES_PER_PROGRAM // (parts * block_depth * matrix.weight.itemsize))
     out = inputs.new_empty(1, width)
     _one_token_kernel[(triton.cdiv(width, block_rows),)](
         inputs, norm, *matrix, residual, out, eps, width, depth, gated, block_rows, block_depth, num_warps=8

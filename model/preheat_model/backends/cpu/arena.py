@@ -1,0 +1,25 @@
+"""Memory for the weights."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from preheat_model.backends.base import lazy_zeros
+
+_CHUNK_BYTES, _CACHE_LINE = 1 << 28, 64
+
+
+class Arena:
+    """Lays zeroed tensors end to end in huge pages, which spares the kernels most address translation."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0)
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if len(self._free) < size:
+            self._free = lazy_zeros([max(size, _CHUNK_BYTES)], torch.uint8, huge_pages=True)
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken.view(dtype).view(*shape)

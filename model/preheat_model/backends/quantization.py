@@ -1,0 +1,42 @@
+"""Weights as 8-bit integers, for every back end. Each run of 64 weights of one output shares a scale."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Quantization = Literal["none", "int8"]
+
+GROUP = 64
+INT8_BYTES_PER_WEIGHT = 1 + torch.bfloat16.itemsize / GROUP
+
+_LARGEST = 127
+_CPU_WEIGHTS_AT_ONCE, _GPU_WEIGHTS_AT_ONCE = 1 << 17, 1 << 24  # the float32 copy should stay in a processor's cache
+
+
+def count_groups(depth: int) -> int:
+    return -(-depth // GROUP)
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs] to int8 [outputs, groups, GROUP], padded with zeros, and bfloat16 scales [outputs, groups].
+
+    A weight that is not finite leaves its group with such a scale, so it still spoils its output.
+    """
+    outputs, depth = weight.shape
+    values = weight.new_empty(outputs, count_groups(depth), GROUP, dtype=torch.int8)
+    scales = weight.new_empty(values.shape[:2], dtype=torch.bfloat16)
+    step = 1 + (_CPU_WEIGHTS_AT_ONCE if weight.is_cpu else _GPU_WEIGHTS_AT_ONCE) // depth
+    for rows, row_values, row_scales in zip(weight.split(step), values.split(step), scales.split(step), strict=True):
+        groups = functional.pad(rows.float(), (0, -depth % GROUP)).view(row_values.shape)
+        row_scales.copy_(groups.abs().amax(-1) / _LARGEST)
+        # Rounding moves a scale by at most 2**-8 of itself, so the largest quotient still rounds to 127.
+        divisors = row_scales.float().clamp_(min=torch.finfo(torch.bfloat16).tiny)
+        row_values.copy_((groups / divisors[..., None]).round_())
+    return values, scales
+
+
+def dequantize(values: Tensor, scales: Tensor, depth: int, dtype: torch.dtype) -> Tensor:
+    """[outputs, depth]"""
+    return (values * scales.to(dtype)[..., None]).flatten(1)[:, :depth]
