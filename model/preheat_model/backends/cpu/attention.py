@@ -1,7 +1,7 @@
 """Paged attention over float16 KV.
 
 A query attends to each block of 128 absolute positions by itself, and the blocks' results are merged in
-order. Prefill, decode and a context split among threads thus do the same arithmetic.
+order. Prefill, decode, a context split among threads and a shared prefix thus do the same arithmetic.
 
 Both halves of a page are panels for `tiles`. Keys are [dim, 16 tokens]; values are [dim / 16, 16 tokens, 16].
 A result is `dim` weighted sums, then the highest score and the total weight, padded to a whole vector.
@@ -14,7 +14,7 @@ from numba import float32
 
 from preheat_model.backends.cpu.compiling import inline, kernel
 from preheat_model.backends.cpu.dense import rms_norm
-from preheat_model.backends.cpu.program import Instruction, Model, Step
+from preheat_model.backends.cpu.program import Instruction, Model, Step, Tile, tile_of
 from preheat_model.backends.cpu.tiles import MAX_ROWS, panels_at_once, times_float16, times_paged
 from preheat_model.backends.cpu.vectors import (
     LANES,
@@ -69,14 +69,15 @@ def _rotate(source: Pointer, norm: int, rotation: Pointer, target: Pointer, scal
 
 @kernel
 def rotate_and_store(op: Instruction, model: Model, step: Step, task: int, scratch: Pointer) -> None:
-    """One token and one KV head. Queries come out as [kv heads, tokens, group, dim], scaled for exp2."""
+    """One token and one KV head. Queries come out as [kv heads, query rows, group, dim], scaled for exp2."""
     head, token = divmod(task, step.num_tokens)
     dim, group, num_kv_heads = model.head_dim, model.group_size, model.num_kv_heads
     qkv = floats(op.source) + token * op.source_width
     rotation = floats(model.rotations) + int64s(step.positions)[token] * dim
     scale = float32(LOG2_E / math.sqrt(dim))
+    query = head * step.num_tokens + int64s(step.query_rows)[token]
     for member in range(group):
-        target = floats(op.target) + (task * group + member) * dim
+        target = floats(op.target) + (query * group + member) * dim
         _rotate(qkv + (head * group + member) * dim, op.weights, rotation, target, scale, model)
     key = qkv + (num_kv_heads * group + head) * dim
     _rotate(key, op.extra, rotation, scratch, float32(1), model)
@@ -93,62 +94,59 @@ def rotate_and_store(op: Instruction, model: Model, step: Step, task: int, scrat
 
 
 @inline
-def _locate(model: Model, step: Step, job: int) -> tuple[int, int, int, int, int]:
-    """A job is one query tile under one KV head: (head, chunk, first token, rows, first position)."""
-    head, index = divmod(job, step.num_tiles)
-    tile = int64s(step.tiles) + 3 * index
-    return head, tile[0], tile[1], tile[2] * model.group_size, int64s(step.positions)[tile[1]]
+def _count_blocks(tile: Tile) -> int:
+    return int(-(-(tile.position + tile.num_tokens) // BLOCK))
 
 
 @inline
-def _count_blocks(model: Model, num_rows: int, position: int) -> int:
-    return int((position + (num_rows - 1) // model.group_size) // BLOCK + 1)
+def _partial(model: Model, step: Step, tile: Tile, head: int, block: int) -> Pointer:
+    """Results of pieces are [kv heads, blocks, split tokens, group]."""
+    query = (head * step.num_blocks + block) * step.num_split_tokens + tile.query
+    return floats(model.partials) + query * model.group_size * (model.head_dim + LANES)
 
 
 @inline
-def _partial(model: Model, step: Step, job: int, block: int) -> Pointer:
-    return floats(model.partials) + (job * step.num_splits + block) * TILE_ROWS * (model.head_dim + LANES)
+def count_attention_jobs(step: Step) -> int:
+    """Whole tiles and pieces: see `planning`."""
+    return int(step.num_tiles - step.num_split_tiles + step.num_pieces)
 
 
 @kernel
 def attend(op: Instruction, model: Model, step: Step, task: int, scratch: Pointer) -> None:
-    """A whole job, or one block of it where the step is split."""
-    job, block = divmod(task, max(step.num_splits, 1))
-    _, _, _, num_rows, position = _locate(model, step, job)
-    num_blocks = _count_blocks(model, num_rows, position)
-    if step.num_splits:
-        if block < num_blocks:
-            _attend_block(op, model, step, job, block, scratch, _partial(model, step, job, block))
+    head, job = divmod(task, count_attention_jobs(step))
+    tile = tile_of(step, step.num_split_tiles + job)
+    if step.num_split_tiles + job >= step.num_tiles:
+        _attend_block(op, model, step, tile, head, tile.block, scratch, _partial(model, step, tile, head, tile.block))
         return
     merged = scratch + MAX_ROWS * BLOCK
     latest = merged + TILE_ROWS * (model.head_dim + LANES)
-    for block in range(num_blocks):
-        _attend_block(op, model, step, job, block, scratch, latest if block else merged)
+    for block in range(_count_blocks(tile)):
+        _attend_block(op, model, step, tile, head, block, scratch, latest if block else merged)
         if block:
-            _merge(model, merged, latest, num_rows, position - block * BLOCK)
-    _write_output(op, model, step, job, merged)
+            _merge(model, tile, block, merged, latest)
+    _write_output(op, model, tile, head, merged)
 
 
 @kernel
-def merge_splits(op: Instruction, model: Model, step: Step, job: int) -> None:
-    _, _, _, num_rows, position = _locate(model, step, job)
-    merged = _partial(model, step, job, 0)
-    for block in range(1, _count_blocks(model, num_rows, position)):
-        _merge(model, merged, _partial(model, step, job, block), num_rows, position - block * BLOCK)
-    _write_output(op, model, step, job, merged)
+def merge_pieces(op: Instruction, model: Model, step: Step, task: int) -> None:
+    head, index = divmod(task, step.num_split_tiles)
+    tile = tile_of(step, index)
+    merged = _partial(model, step, tile, head, 0)
+    for block in range(1, _count_blocks(tile)):
+        _merge(model, tile, block, merged, _partial(model, step, tile, head, block))
+    _write_output(op, model, tile, head, merged)
 
 
 @kernel
 def _attend_block(
-    op: Instruction, model: Model, step: Step, job: int, block: int, scores: Pointer, results: Pointer
+    op: Instruction, model: Model, step: Step, tile: Tile, head: int, block: int, scores: Pointer, results: Pointer
 ) -> None:
-    head, chunk, token, num_rows, position = _locate(model, step, job)
     dim, group = model.head_dim, model.group_size
     page_size, stride = PAGE_SIZE * dim, dim + LANES
     keys, values = _planes(op, model, head)
-    pages = int32s(step.page_table) + (chunk * step.table_width + block * (BLOCK // PAGE_SIZE))
-    queries = floats(op.source) + (head * step.num_tokens + token) * group * dim
-    position -= block * BLOCK
+    pages = int32s(tile.pages) + block * (BLOCK // PAGE_SIZE)
+    queries = floats(op.source) + (head * step.num_tokens + tile.query) * group * dim
+    num_rows, position = tile.num_tokens * group, tile.position - block * BLOCK
 
     for row in range(max(-position, 0) * group, num_rows, MAX_ROWS):  # earlier rows precede the block
         rows = min(MAX_ROWS, num_rows - row)
@@ -158,8 +156,8 @@ def _attend_block(
         for index in range(0, num_pages, width):
             count = min(width, num_pages - index)
             start, gap = pages[index] * page_size, (pages[index + count - 1] - pages[index]) * page_size
-            tile, target = queries + row * dim, scores + index * PAGE_SIZE
-            times_float16(rows, count, dim, tile, dim, keys + start, gap, target, BLOCK, values + start, LANES)
+            inputs, target = queries + row * dim, scores + index * PAGE_SIZE
+            times_float16(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, LANES)
         for member in range(rows):
             visible = min(position + (row + member) // group + 1, BLOCK)
             _weigh(scores + member * BLOCK, visible, length, results + ((row + member) * stride + dim))
@@ -189,10 +187,9 @@ def _weigh(scores: Pointer, visible: int, length: int, summary: Pointer) -> None
 
 
 @kernel
-def _merge(model: Model, merged: Pointer, latest: Pointer, num_rows: int, position: int) -> None:
-    """`position` is that of the first row, counted from the start of the latest block."""
-    dim = model.head_dim
-    for row in range(max(-position, 0) * model.group_size, num_rows):
+def _merge(model: Model, tile: Tile, block: int, merged: Pointer, latest: Pointer) -> None:
+    dim, group = model.head_dim, model.group_size
+    for row in range(max(block * BLOCK - tile.position, 0) * group, tile.num_tokens * group):
         old, new = merged + row * (dim + LANES), latest + row * (dim + LANES)
         peak = max(old[dim], new[dim])
         old_share, new_share = exp2(splat(old[dim] - peak)), exp2(splat(new[dim] - peak))
@@ -202,10 +199,9 @@ def _merge(model: Model, merged: Pointer, latest: Pointer, num_rows: int, positi
 
 
 @kernel
-def _write_output(op: Instruction, model: Model, step: Step, job: int, merged: Pointer) -> None:
-    head, _, token, num_rows, _ = _locate(model, step, job)
-    dim, group = model.head_dim, model.group_size
-    for row in range(num_rows):
+def _write_output(op: Instruction, model: Model, tile: Tile, head: int, merged: Pointer) -> None:
+    dim, group, token = model.head_dim, model.group_size, tile.token
+    for row in range(tile.num_tokens * group):
         result = merged + row * (dim + LANES)
         target = floats(op.target) + ((token + row // group) * op.target_width + (head * group + row % group) * dim)
         for k in range(0, dim, LANES):

@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
-from preheat_model.backends.cpu import attention, dense, int8, packing
+from preheat_model.backends.cpu import attention, dense, int8, packing, planning
 from preheat_model.backends.cpu.arena import Arena
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, announce_compiling
-from preheat_model.backends.cpu.interpreter import interpret
-from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, STEP, Op
+from preheat_model.backends.cpu.crew import Crew
+from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, Op
 from preheat_model.backends.cpu.vectors import LANES
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch
 from preheat_model.config import ModelConfig
-
-# With fewer attention jobs than this for each thread, the threads share out each job's blocks.
-_JOBS_PER_THREAD = 4
 
 
 class CpuBackend(Backend):
@@ -31,13 +27,13 @@ class CpuBackend(Backend):
     def __init__(self, config: ModelConfig, num_threads: int, quantization: Quantization = "none") -> None:
         super().__init__(config, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=torch.float16)
         self._num_threads = num_threads
-        self._helpers = ThreadPoolExecutor(max(num_threads - 1, 1), "kernel")
         self._arena = Arena()
         self._packer = packing.Packer(self._arena)
         self._buffers: dict[tuple[str, int, bool], Tensor] = {}
         self._recording: list[NDArray[Any]] = []
         self._on_logit_rows = False
-        self._program: NDArray[Any] | None = None
+        self._operands: list[object] = []  # what the recording points to
+        self._crew: Crew | None = None
 
     @staticmethod
     def obstacle(config: ModelConfig) -> str | None:
@@ -78,66 +74,45 @@ class CpuBackend(Backend):
     def allocate(self, num_pages: int, max_context: int) -> None:
         super().allocate(num_pages, max_context)
         torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores
-        config, threads = self.config, self._num_threads
-        num_partials = _JOBS_PER_THREAD * threads * -(-max_context // attention.BLOCK) * attention.TILE_ROWS
-        self._partials = lazy_zeros([num_partials, attention.result_size(config.head_dim)], torch.float32)
+
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
+        if self._crew is None:
+            self._logits = compute()[:, : self.config.vocab_size]
+            self._crew = self._start_crew()
+        self._crew.run(batch, token_ids)
+        return self._logits[: len(batch.logit_rows)]
+
+    def _start_crew(self) -> Crew:
+        config, threads, program = self.config, self._num_threads, np.concatenate(self._recording)
+        split_tokens = planning.max_split_tokens(threads, config.num_kv_heads, config.group_size, self.max_logit_rows)
+        num_partials = split_tokens * config.num_heads * -(-len(self.rotations) // attention.BLOCK)
+        partials = lazy_zeros([num_partials, attention.result_size(config.head_dim)], torch.float32)
         depth = packing.padded(max(config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim))
         scratch_size = max(dense.scratch_size(depth), attention.scratch_size(config.head_dim))
-        self._scratch = lazy_zeros([threads, scratch_size], torch.float32)
-        self._model = _record(
+        scratch = lazy_zeros([threads, scratch_size], torch.float32)
+        model = _record(
             MODEL,
             num_kv_heads=config.num_kv_heads,
             group_size=config.group_size,
             head_dim=config.head_dim,
             hidden_size=config.hidden_size,
-            num_pages=num_pages,
+            vocab_size=config.vocab_size,
+            num_pages=self.kv.shape[3],
             rotations=self.rotations,
-            partials=self._partials,
-            scratch=self._scratch,
+            partials=partials,
+            scratch=scratch,
             scratch_size=scratch_size,
+            max_context=len(self.rotations),
+            max_step_tokens=self.max_step_tokens,
+            max_logit_rows=self.max_logit_rows,
+            max_split_tokens=split_tokens,
             num_threads=threads,
+            program=program.ctypes.data,
+            program_length=len(program),
+            counter_stride=len(program),
             norm_eps=config.norm_eps,
         )
-
-    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
-        if self._program is None:
-            self._logits = compute()[:, : self.config.vocab_size]
-            self._program = np.concatenate(self._recording)
-        ids = token_ids.contiguous().numpy()
-        self._check_bounds(batch, ids)
-        tiles = batch.query_tiles(attention.TILE_ROWS // self.config.group_size)
-        few_jobs = len(tiles) * self.config.num_kv_heads < _JOBS_PER_THREAD * self._num_threads
-        step = _record(
-            STEP,
-            num_tokens=len(ids),
-            num_logit_rows=len(batch.logit_rows),
-            num_tiles=len(tiles),
-            num_splits=batch.positions.max() // attention.BLOCK + 1 if few_jobs else 0,
-            token_ids=ids.ctypes.data,
-            positions=batch.positions.ctypes.data,
-            slots=batch.slots.ctypes.data,
-            logit_rows=batch.logit_rows.ctypes.data,
-            tiles=tiles.ctypes.data,
-            page_table=batch.page_table.ctypes.data,
-            table_width=batch.page_table.shape[1],
-        )
-        # New counters for each step: a helper that comes late finds every task taken, and touches nothing.
-        counters = np.zeros((self._num_threads + 1, len(self._program)), np.int64)
-        for thread in range(1, self._num_threads):
-            self._helpers.submit(interpret, self._program, self._model, step, counters, thread)
-        interpret(self._program, self._model, step, counters, 0)
-        return self._logits[: len(batch.logit_rows)]
-
-    def _check_bounds(self, batch: Batch, token_ids: NDArray[np.int64]) -> None:
-        """The kernels follow raw addresses, so this is the last place to stop a stray index."""
-        if (
-            not len(batch.positions) == len(token_ids) <= self.max_step_tokens
-            or len(batch.logit_rows) > self.max_logit_rows
-            or token_ids.view(np.uint64).max() >= self.config.vocab_size
-            or batch.positions.max() >= len(self.rotations)
-            or batch.page_table.max() >= self.kv.shape[3]
-        ):
-            raise IndexError("the batch exceeds the back end's limits")
+        return Crew(model, (program, partials, scratch, self._packer, self._operands))
 
     # These only record. They return the buffers that the replay will fill.
 
@@ -195,6 +170,7 @@ class CpuBackend(Backend):
             "target": target,
             "target_width": target.shape[1],
         }
+        self._operands += operands.values()
         self._recording.append(_record(INSTRUCTION, op=op, on_logit_rows=self._on_logit_rows, **operands))
         return target
 

@@ -7,11 +7,9 @@ A line is the weights of 16 outputs for four inputs, and fills one line of the p
 are dealt in turn to four planes, because memory delivers four streams faster than one.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
@@ -24,7 +22,6 @@ from preheat_model.backends.cpu.vectors import (
     I32,
     I64,
     LANES,
-    PAIRS,
     SHORTS,
     WORDS,
     Value,
@@ -44,18 +41,18 @@ PLANES, LINE_INPUTS = 4, 4
 LINE_BYTES = LINE_INPUTS * LANES
 LARGEST_INPUT = 127 * 256  # it splits into two signed bytes
 
+if "+avx2" in CPU_FEATURES:
+    # To shorten chains of sums, this pass splits VNNI's instruction in two and runs AVX2 out of registers.
+    binding.set_option("", "-x86-machine-combiner=false")
+
 
 def _intrinsic(builder: ir.IRBuilder, name: str, lanes: int, *operands: Value) -> Value:
     """Sixteen 32-bit results from an instruction that gives `lanes` of them."""
-    return _by_register(builder, partial(call, builder, name, ir.VectorType(I32, lanes)), lanes, *operands)
-
-
-def _by_register(builder: ir.IRBuilder, emit: Callable[..., Value], lanes: int, *operands: Value) -> Value:
     results = []
     for part in range(LANES // lanes):
         sizes = [operand.type.count * lanes // LANES for operand in operands]
         pieces = (emit_pick(builder, range(part * n, (part + 1) * n), v) for v, n in zip(operands, sizes, strict=True))
-        results.append(emit(*pieces))
+        results.append(call(builder, name, ir.VectorType(I32, lanes), *pieces))
     while len(results) > 1:
         pairs = zip(results[::2], results[1::2], strict=True)
         results = [emit_pick(builder, range(2 * low.type.count), low, high) for low, high in pairs]
@@ -99,10 +96,7 @@ class _Pairs:
         if "+avx512bw" in CPU_FEATURES:
             return builder.add(total, _intrinsic(builder, "llvm.x86.avx512.pmaddw.d.512", 16, *factors))
         if "+avx2" in CPU_FEATURES:
-            total = builder.add(total, _intrinsic(builder, "llvm.x86.avx2.pmadd.wd", 8, *factors))
-            # Each sum passes through empty assembly. LLVM would otherwise reorder them and run out of registers.
-            signature = ir.FunctionType(PAIRS, [PAIRS])
-            return _by_register(builder, lambda half: builder.asm(signature, "", "=x,0", [half], True), 8, total)
+            return builder.add(total, _intrinsic(builder, "llvm.x86.avx2.pmadd.wd", 8, *factors))
         for first in range(2):
             widened = (builder.sext(emit_pick(builder, range(first, 2 * LANES, 2), f), WORDS) for f in factors)
             total = builder.add(total, builder.mul(*widened))

@@ -5,22 +5,21 @@ one stream, and then from the shares of the others. Threads wait for tasks, neve
 thread that starts late or loses its core holds up no more than the task in its hands.
 """
 
-from typing import Any
-
-from numpy.typing import NDArray
-
 from preheat_model.backends.cpu import attention, dense
 from preheat_model.backends.cpu.compiling import entry_point, inline, kernel
-from preheat_model.backends.cpu.program import Instruction, Model, Op, Step
-from preheat_model.backends.cpu.vectors import (
-    Pointer,
-    atomic_add,
-    atomic_load,
-    floats,
-    int64s,
-    sleep,
-    yield_core,
+from preheat_model.backends.cpu.program import (
+    DEPARTURES,
+    Instruction,
+    Model,
+    Op,
+    Step,
+    instruction_of,
+    model_at,
+    step_at,
 )
+from preheat_model.backends.cpu.threads import atomic_add, atomic_load, receive, send, sleep, yield_core
+from preheat_model.backends.cpu.vectors import Pointer, floats, int64s
+from preheat_model.batch import Indices
 
 _SPINS, _YIELDS = 4000, 300
 
@@ -30,9 +29,9 @@ def _count_tasks(op: Instruction, model: Model, step: Step, num_rows: int) -> in
     if op.op == Op.ROTATE:
         return int(num_rows * model.num_kv_heads)
     if op.op == Op.ATTEND:
-        return int(step.num_tiles * model.num_kv_heads * max(step.num_splits, 1))
+        return int(attention.count_attention_jobs(step) * model.num_kv_heads)
     if op.op == Op.MERGE:
-        return int(step.num_tiles * model.num_kv_heads * min(step.num_splits, 1))
+        return int(step.num_split_tiles * model.num_kv_heads)
     if op.op in (Op.EMBED, Op.NORM, Op.ROUND, Op.SELECT):
         return num_rows
     return int(dense.count_projection_tasks(op, num_rows))
@@ -53,29 +52,47 @@ def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: in
     elif op.op == Op.ATTEND:
         attention.attend(op, model, step, task, scratch)
     elif op.op == Op.MERGE:
-        attention.merge_splits(op, model, step, task)
+        attention.merge_pieces(op, model, step, task)
     else:
         dense.project(op, num_rows, task, scratch)
 
 
 @entry_point
-def interpret(
-    program: NDArray[Any], models: NDArray[Any], steps: NDArray[Any], counters: NDArray[Any], thread: int
-) -> None:
-    """`counters` is zeros, [threads + 1, instructions]: tasks taken from each share, and tasks finished."""
-    model, step = models[0], steps[0]
+def work(model_address: int, thread: int, step_address: int, pipes: Indices) -> None:
+    """Thread 0 sends one step down the pipes and runs it. A helper runs every step that comes out of its own.
+
+    They share an entry point because each would carry its own copy of the kernels.
+    """
+    model = model_at(model_address)
+    if thread == 0:
+        for pipe in pipes:
+            send(pipe, step_address)
+        _interpret(model, step_at(step_address), thread)
+        return
+    while True:
+        received = receive(pipes[0])
+        if received == 0:
+            return
+        if received > 0:
+            _interpret(model, step_at(received), thread)
+            atomic_add(int64s(received) + DEPARTURES, 1)
+
+
+@kernel
+def _interpret(model: Model, step: Step, thread: int) -> None:
+    """The counters are [threads + 1, instructions]: tasks taken from each share, and tasks finished."""
     num_threads = model.num_threads
     scratch = floats(model.scratch) + thread * model.scratch_size
-    for index in range(len(program)):
-        op = program[index]
+    for index in range(model.program_length):
+        op = instruction_of(model, index)
         num_rows = step.num_logit_rows if op.on_logit_rows else step.num_tokens
         num_tasks = _count_tasks(op, model, step, num_rows)
-        column = int64s(counters.ctypes.data) + index
-        finished = column + num_threads * counters.shape[1]
+        column = int64s(step.counters) + index
+        finished = column + num_threads * model.counter_stride
         for turn in range(num_threads):
             share = (thread + turn) % num_threads
             first, stop = num_tasks * share // num_threads, num_tasks * (share + 1) // num_threads
-            taken, num_done = column + share * counters.shape[1], 0
+            taken, num_done = column + share * model.counter_stride, 0
             while first + atomic_load(taken) < stop:
                 task = first + atomic_add(taken, 1)
                 if task < stop:

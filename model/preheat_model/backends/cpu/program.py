@@ -3,7 +3,11 @@
 from enum import IntEnum
 from typing import Any, TypeAlias
 
+import numba
 import numpy as np
+
+from preheat_model.backends.cpu.compiling import inline
+from preheat_model.backends.cpu.vectors import cast_to
 
 
 class Op(IntEnum):
@@ -30,15 +34,38 @@ INSTRUCTION = _record("op on_logit_rows source source_width target target_width 
 
 # What stays the same from step to step.
 MODEL = _record(
-    "num_kv_heads group_size head_dim hidden_size num_pages rotations partials scratch scratch_size num_threads",
+    "num_kv_heads group_size head_dim hidden_size vocab_size num_pages rotations partials scratch scratch_size "
+    "max_context max_step_tokens max_logit_rows max_split_tokens num_threads program program_length counter_stride",
     "norm_eps",
 )
 
-# The arrays of a `Batch`. `num_splits` is zero unless threads share out the blocks of one query tile.
+# The arrays of a `Batch`, and what `planning` adds. `departures` counts the helpers that are done with the step.
 STEP = _record(
-    "num_tokens num_logit_rows num_tiles num_splits token_ids positions slots logit_rows tiles page_table table_width"
+    "departures num_tokens num_logit_rows token_ids positions slots logit_rows counters "
+    "query_rows tiles num_tiles num_split_tiles num_split_tokens num_pieces num_blocks"
 )
+DEPARTURES = 0  # its index among the fields
+
+# `token`, `query` and `position` are those of its first token, and `pages` is its row of the page table.
+# `block` is the one that a piece computes, or the first that a split tile does not share with the tile before it.
+TILE = _record("pages token query num_tokens position block")
 
 Instruction: TypeAlias = Any
 Model: TypeAlias = Any
 Step: TypeAlias = Any
+Tile: TypeAlias = Any
+
+_instruction_at, model_at, step_at, _tile_at = (
+    cast_to(numba.from_dtype(record)) for record in (INSTRUCTION, MODEL, STEP, TILE)
+)
+_INSTRUCTION_BYTES, TILE_BYTES = INSTRUCTION.itemsize, TILE.itemsize
+
+
+@inline
+def instruction_of(model: Model, index: int) -> Instruction:
+    return _instruction_at(model.program + index * _INSTRUCTION_BYTES)
+
+
+@inline
+def tile_of(step: Step, index: int) -> Tile:
+    return _tile_at(step.tiles + index * TILE_BYTES)

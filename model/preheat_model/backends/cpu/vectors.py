@@ -96,8 +96,8 @@ def moved(builder: ir.IRBuilder, base: Value, *terms: tuple[Value | int, Value |
     return base
 
 
-def _cast_to(element: Any) -> Any:
-    """A function that makes a pointer to `element` from an address or from another pointer."""
+def cast_to(kind: Any) -> Any:
+    """A function that makes a pointer or a record from an address or from another pointer."""
 
     def cast(address: Any) -> Pointer:
         raise TypeError("pointers exist only in compiled code")
@@ -106,13 +106,13 @@ def _cast_to(element: Any) -> Any:
         convert = builder.inttoptr if isinstance(signature.args[0], types.Integer) else builder.bitcast
         return convert(values[0], context.get_value_type(signature.return_type))
 
-    type_callable(cast)(lambda context: lambda address: types.CPointer(element))
+    type_callable(cast)(lambda context: lambda address: kind)
     lower_builtin(cast, types.Any)(generate)
     return cast
 
 
-floats, halves, octets = map(_cast_to, (types.float32, types.uint16, types.uint8))
-signed_bytes, int32s, int64s = map(_cast_to, (types.int8, types.int32, types.int64))
+floats, halves, signed_bytes, int64s = map(cast_to, (float_pointer, half_pointer, byte_pointer, int_pointer))
+octets, int32s = (cast_to(types.CPointer(element)) for element in (types.uint8, types.int32))
 
 
 @type_callable(operator.add)
@@ -255,27 +255,3 @@ def exp2(builder: ir.IRBuilder, powers: Value) -> Value:
         result = emit_fma(builder, result, fraction, constant(term))
     scale = builder.shl(builder.bitcast(rounded, WORDS), WORDS([23] * LANES))
     return builder.fmul(result, builder.bitcast(scale, FLOATS))
-
-
-# Threads
-
-
-@primitive(types.int64(int_pointer, types.int64))
-def atomic_add(builder: ir.IRBuilder, counter: Value, amount: Value) -> Value:
-    """Returns the value from before."""
-    return builder.atomic_rmw("add", counter, amount, "acq_rel")
-
-
-@primitive(types.int64(int_pointer))
-def atomic_load(builder: ir.IRBuilder, counter: Value) -> Value:
-    return builder.load_atomic(counter, "acquire", 8)
-
-
-@primitive(types.void())
-def yield_core(builder: ir.IRBuilder) -> None:
-    call(builder, "sched_yield", I32)
-
-
-@primitive(types.void(types.int32))
-def sleep(builder: ir.IRBuilder, microseconds: Value) -> None:
-    call(builder, "usleep", I32, microseconds)

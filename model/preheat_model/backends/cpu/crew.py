@@ -1,0 +1,46 @@
+"""The threads that run the steps: the caller's, and helpers that never return to Python between them."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from preheat_model.backends.cpu.interpreter import work
+from preheat_model.backends.cpu.planning import plan
+from preheat_model.backends.cpu.program import DEPARTURES
+from preheat_model.batch import Batch
+
+
+class Crew:
+    def __init__(self, model: NDArray[Any], operands: object) -> None:
+        """`model` is a `MODEL`. A helper that comes late may still read `operands`, so it keeps them alive."""
+        self._model, self._address = model, model.ctypes.data
+        self._steps: deque[NDArray[np.int64]] = deque()
+        pipes = [os.pipe() for _ in range(1, int(model["num_threads"][0]))]
+        self._bells = np.array([bell for _, bell in pipes], np.int64)
+        for thread, (pipe, bell) in enumerate(pipes, 1):
+            arguments = (self._address, thread, pipe, (model, operands, self._steps))
+            threading.Thread(target=_help, args=arguments, name=f"kernel-{thread}", daemon=True).start()
+            weakref.finalize(self, os.close, bell).atexit = False
+
+    def run(self, batch: Batch, token_ids: Tensor) -> None:
+        ids = token_ids.contiguous().numpy()
+        memory, step = plan(
+            self._address, ids, batch.positions, batch.slots, batch.chunk_starts,
+            batch.page_table, batch.logit_rows,
+        )  # fmt: skip
+        steps = self._steps
+        while steps and steps[0][DEPARTURES] == len(self._bells):
+            steps.popleft()
+        steps.append(memory)
+        work(self._address, 0, step, self._bells)
+
+
+def _help(model: int, thread: int, pipe: int, _kept_alive: object) -> None:
+    work(model, thread, 0, np.array([pipe], np.int64))
+    os.close(pipe)

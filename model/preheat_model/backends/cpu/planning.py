@@ -1,0 +1,169 @@
+"""Turns a batch into the interpreter's step: checks its indices, and cuts its attention into tasks.
+
+A tile is a run of one chunk's tokens. A whole tile is one task under each KV head. A split tile is cut into pieces
+of one block each, whose results are merged afterwards. Split tiles are sorted by their pages, so those on a common
+prefix are neighbours, and one piece computes a common block for them all.
+
+The table of tiles lists the split ones, then the whole ones, then the pieces.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from preheat_model.backends.cpu.attention import BLOCK, TILE_ROWS
+from preheat_model.backends.cpu.compiling import entry_point, inline, kernel
+from preheat_model.backends.cpu.program import STEP, TILE_BYTES, Model, Step, Tile, model_at, step_at, tile_of
+from preheat_model.backends.cpu.vectors import int32s, int64s
+from preheat_model.batch import PAGE_SIZE, Indices
+
+_JOBS_PER_THREAD = 4  # with fewer whole tiles and heads than this, threads would idle
+_DECODING_TOKENS = 8  # a chunk this short is a stream's next token and its drafts
+_STEP_BYTES = STEP.itemsize
+
+
+def max_split_tokens(num_threads: int, num_kv_heads: int, group_size: int, max_logit_rows: int) -> int:
+    """Enough for a step that only decodes, and for the largest step that has too few jobs."""
+    return max(max_logit_rows, _JOBS_PER_THREAD * num_threads // num_kv_heads * (TILE_ROWS // group_size))
+
+
+@entry_point
+def plan(
+    model_address: int,
+    token_ids: Indices,
+    positions: Indices,
+    slots: Indices,
+    chunk_starts: Indices,
+    page_table: NDArray[np.int32],
+    logit_rows: Indices,
+) -> tuple[Indices, int]:
+    """Memory that starts with a `STEP`, and its address. The step points into the arguments."""
+    model, num_tokens = model_at(model_address), len(token_ids)
+    # The kernels follow raw addresses, so this is the last place to stop a stray index.
+    if not (
+        len(positions) == num_tokens <= model.max_step_tokens
+        and len(logit_rows) <= model.max_logit_rows
+        and _all_below(token_ids, model.vocab_size)
+        and _all_below(positions, model.max_context)
+        and _all_below(page_table, model.num_pages)
+    ):
+        raise IndexError("the batch exceeds the back end's limits")
+
+    num_tiles, tile_tokens = 0, TILE_ROWS // model.group_size
+    for chunk in range(len(page_table)):
+        num_tiles += -(-(chunk_starts[chunk + 1] - chunk_starts[chunk]) // tile_tokens)
+    num_blocks = -(-page_table.shape[1] * PAGE_SIZE // BLOCK)
+    counter_bytes = 8 * (model.num_threads + 1) * model.counter_stride
+    size = _STEP_BYTES + counter_bytes + 8 * num_tokens + TILE_BYTES * num_tiles * (1 + num_blocks)
+    memory = np.zeros(size // 8, np.int64)
+    address = np.int64(memory.ctypes.data)
+
+    step = step_at(address)
+    step.counters = address + _STEP_BYTES
+    step.query_rows = step.counters + counter_bytes
+    step.tiles = step.query_rows + 8 * num_tokens
+    step.num_tokens, step.num_logit_rows, step.num_blocks = num_tokens, len(logit_rows), num_blocks
+    step.token_ids, step.positions, step.slots = token_ids.ctypes.data, positions.ctypes.data, slots.ctypes.data
+    step.logit_rows = logit_rows.ctypes.data
+    step.num_tiles = num_tiles
+    _cut_into_tiles(model, step, chunk_starts, page_table)
+    _place_queries(step)
+    _cut_into_pieces(model, step)
+    return memory, address
+
+
+@inline
+def _all_below(indices: NDArray[Any], limit: int) -> bool:
+    within = True
+    for index in indices.flat:
+        within &= 0 <= index < limit
+    return within
+
+
+@kernel
+def _cut_into_tiles(model: Model, step: Step, chunk_starts: Indices, page_table: NDArray[np.int32]) -> None:
+    few_jobs = step.num_tiles * model.num_kv_heads < _JOBS_PER_THREAD * model.num_threads
+    tile_tokens, last_free = TILE_ROWS // model.group_size, step.num_tiles - 1
+    for chunk in range(len(page_table)):
+        first, stop = chunk_starts[chunk], chunk_starts[chunk + 1]
+        for token in range(first, stop, tile_tokens):
+            count, position = min(tile_tokens, stop - token), int64s(step.positions)[token]
+            is_split = (
+                (few_jobs or stop - first <= _DECODING_TOKENS)
+                and position + count > BLOCK
+                and step.num_split_tokens + count <= model.max_split_tokens
+            )
+            tile = tile_of(step, step.num_split_tiles if is_split else last_free)
+            tile.token, tile.num_tokens, tile.position = token, count, position
+            tile.pages = np.int64(page_table.ctypes.data) + chunk * page_table.strides[0]
+            if is_split:
+                _sink(step, step.num_split_tiles)
+                step.num_split_tiles += 1
+                step.num_split_tokens += count
+            else:
+                last_free -= 1
+
+
+@inline
+def _sink(step: Step, last: int) -> None:
+    """One round of an insertion sort by pages."""
+    for index in range(last, 0, -1):
+        before, tile = tile_of(step, index - 1), tile_of(step, index)
+        common = _count_common_pages(before, tile)
+        if _page_or_end(before, common) <= _page_or_end(tile, common):
+            return
+        left, right = int64s(step.tiles + (index - 1) * TILE_BYTES), int64s(step.tiles + index * TILE_BYTES)
+        for field in range(TILE_BYTES // 8):
+            left[field], right[field] = right[field], left[field]
+
+
+@inline
+def _count_seen_pages(tile: Tile) -> int:
+    """Pages that every token of the tile sees in full."""
+    return int((tile.position + 1) // PAGE_SIZE)
+
+
+@inline
+def _page_or_end(tile: Tile, index: int) -> int:
+    return int(int32s(tile.pages)[index]) if index < _count_seen_pages(tile) else -1
+
+
+@kernel
+def _count_common_pages(first: Tile, second: Tile) -> int:
+    count, limit = 0, min(_count_seen_pages(first), _count_seen_pages(second))
+    while count < limit and int32s(first.pages)[count] == int32s(second.pages)[count]:
+        count += 1
+    return count
+
+
+@kernel
+def _place_queries(step: Step) -> None:
+    """Queries are stored in the order of the tiles, so that a piece finds those of its tiles side by side."""
+    query = 0
+    for index in range(step.num_tiles):
+        tile = tile_of(step, index)
+        tile.query = query
+        for token in range(tile.token, tile.token + tile.num_tokens):
+            int64s(step.query_rows)[token] = query
+            query += 1
+
+
+@kernel
+def _cut_into_pieces(model: Model, step: Step) -> None:
+    tile_tokens = TILE_ROWS // model.group_size
+    for index in range(1, step.num_split_tiles):
+        before, tile = tile_of(step, index - 1), tile_of(step, index)
+        if before.query // tile_tokens == tile.query // tile_tokens:  # which bounds the size of a piece
+            tile.block = _count_common_pages(before, tile) * PAGE_SIZE // BLOCK
+    for index in range(step.num_split_tiles):
+        tile = tile_of(step, index)
+        for block in range(tile.block, -(-(tile.position + tile.num_tokens) // BLOCK)):
+            piece = tile_of(step, step.num_tiles + step.num_pieces)
+            piece.pages, piece.query, piece.num_tokens = tile.pages, tile.query, tile.num_tokens
+            piece.position, piece.block = tile.position, block
+            for follower in range(index + 1, step.num_split_tiles):
+                if tile_of(step, follower).block <= block:
+                    break
+                piece.num_tokens += tile_of(step, follower).num_tokens
+            step.num_pieces += 1
