@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -37,17 +38,20 @@ class Batch:
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> Self:
+        # Plain Python, because a step leaves the caches cold, and then each kind of NumPy call costs microseconds.
         page_table = np.zeros((len(chunks), pages_for(max(chunk.stop for chunk in chunks))), np.int32)
-        chunk_starts, logit_rows = [0], list[int]()
-        for row, (start, stop, pages, num_logits) in zip(page_table, chunks, strict=True):
-            row[: pages_for(stop)] = pages[: pages_for(stop)]
-            chunk_starts.append(chunk_starts[-1] + stop - start)
-            logit_rows += range(chunk_starts[-1] - num_logits, chunk_starts[-1])
-        starts = np.array(chunk_starts)
-        owners = np.arange(len(chunks)).repeat(starts[1:] - starts[:-1])
-        positions = np.arange(starts[-1]) + (np.array([chunk.start for chunk in chunks]) - starts[:-1])[owners]
-        slots = page_table[owners, positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
-        return cls(positions, slots, starts, page_table, np.array(logit_rows, np.int64))
+        positions, slots, chunk_starts, logit_rows = list[int](), list[int](), [0], list[int]()
+        for index, (start, stop, pages, num_logits) in enumerate(chunks):
+            num_pages = pages_for(stop)
+            page_table[index, :num_pages] = pages[:num_pages]
+            positions += range(start, stop)
+            for page in range(start // PAGE_SIZE, num_pages):
+                shift = (pages[page] - page) * PAGE_SIZE
+                slots += range(max(start, page * PAGE_SIZE) + shift, min(stop, (page + 1) * PAGE_SIZE) + shift)
+            chunk_starts.append(len(positions))
+            logit_rows += range(len(positions) - num_logits, len(positions))
+        indices = partial(np.array, dtype=np.int64)
+        return cls(indices(positions), indices(slots), indices(chunk_starts), page_table, indices(logit_rows))
 
     def query_tiles(self, max_tokens: int) -> Indices:
         """[tiles, 3]: each chunk cut into runs of at most `max_tokens`, as (chunk, first row, rows)."""

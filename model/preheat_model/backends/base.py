@@ -26,7 +26,6 @@ class Matrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     scales: Tensor | None = None
-    """Only int8 weights have them."""
 
     def read(self, outputs: Tensor | slice, depth: int, dtype: torch.dtype) -> Tensor:
         """Those outputs' weights as floats, from the layouts of `Backend` itself."""
@@ -124,18 +123,15 @@ class Backend(ABC):
 
     def load_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """`weight` is [outputs, inputs]."""
-        weight, scales = self._load_int8(weight) if self.quantization == "int8" else (self._load_exact(weight), None)
+        weight, scales = self._load_weight(weight)
         return Matrix(weight, None if bias is None else self.load_vector(bias), scales)
 
     def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """The gate's rows come first, then those of the up projection."""
         return self.load_matrix(weight, bias)
 
-    def _load_exact(self, weight: Tensor) -> Tensor:
-        return self.load_vector(weight)
-
-    def _load_int8(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return quantize(weight.to(self.device))
+    def _load_weight(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return quantize(weight.to(self.device)) if self.quantization == "int8" else (self.load_vector(weight), None)
 
     # A step
 

@@ -32,7 +32,6 @@ class CpuBackend(Backend):
         self._buffers: dict[tuple[str, int, bool], Tensor] = {}
         self._recording: list[NDArray[Any]] = []
         self._on_logit_rows = False
-        self._operands: list[object] = []  # what the recording points to
         self._crew: Crew | None = None
 
     @staticmethod
@@ -61,11 +60,8 @@ class CpuBackend(Backend):
     def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return self.load_matrix(packing.interleave(weight), None if bias is None else packing.interleave(bias))
 
-    def _load_exact(self, weight: Tensor) -> Tensor:
-        return self._packer.pack(weight)
-
-    def _load_int8(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return int8.arrange(weight, self._arena)
+    def _load_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return int8.arrange(weight, self._arena) if self.quantization == "int8" else self._packer.pack(weight)
 
     def blank_slots(self, page: Tensor, first: int) -> None:
         page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # see `attention` for the layouts
@@ -77,10 +73,11 @@ class CpuBackend(Backend):
 
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
         if self._crew is None:
-            self._logits = compute()[:, : self.config.vocab_size]
+            logits = compute()[:, : self.config.vocab_size]
+            self._logits = [logits[:count] for count in range(self.max_logit_rows + 1)]  # slicing anew is slow
             self._crew = self._start_crew()
         self._crew.run(batch, token_ids)
-        return self._logits[: len(batch.logit_rows)]
+        return self._logits[len(batch.logit_rows)]
 
     def _start_crew(self) -> Crew:
         config, threads, program = self.config, self._num_threads, np.concatenate(self._recording)
@@ -109,10 +106,10 @@ class CpuBackend(Backend):
             num_threads=threads,
             program=program.ctypes.data,
             program_length=len(program),
-            counter_stride=len(program),
+            is_int8=self.quantization == "int8",
             norm_eps=config.norm_eps,
         )
-        return Crew(model, (program, partials, scratch, self._packer, self._operands))
+        return Crew(model, pointees=(program, partials, scratch))
 
     # These only record. They return the buffers that the replay will fill.
 
@@ -164,19 +161,15 @@ class CpuBackend(Backend):
         return self._emit(op, source, target, weights=weight, extra=bias, scales=scales, plane_stride=weight.stride(0))
 
     def _emit(self, op: Op, source: Tensor, target: Tensor, **operands: Tensor | int | None) -> Tensor:
-        operands |= {
-            "source": source,
-            "source_width": source.shape[1],
-            "target": target,
-            "target_width": target.shape[1],
-        }
-        self._operands += operands.values()
+        operands |= {"source": source, "source_width": source.shape[1]}
+        operands |= {"target": target, "target_width": target.shape[1]}
         self._recording.append(_record(INSTRUCTION, op=op, on_logit_rows=self._on_logit_rows, **operands))
         return target
 
 
 def _count_outputs(matrix: Matrix) -> int:
-    return matrix.weight.shape[-2] * LANES
+    assert matrix.scales is not None
+    return len(matrix.scales) * LANES
 
 
 def _record(dtype: np.dtype[Any], **fields: Tensor | float | None) -> NDArray[Any]:

@@ -13,34 +13,35 @@ from torch import Tensor
 from preheat_model.backends.cpu.interpreter import work
 from preheat_model.backends.cpu.planning import plan
 from preheat_model.backends.cpu.program import DEPARTURES
-from preheat_model.batch import Batch
+from preheat_model.batch import Batch, Indices
 
 
 class Crew:
-    def __init__(self, model: NDArray[Any], operands: object) -> None:
-        """`model` is a `MODEL`. A helper that comes late may still read `operands`, so it keeps them alive."""
-        self._model, self._address = model, model.ctypes.data
-        self._steps: deque[NDArray[np.int64]] = deque()
+    def __init__(self, model: NDArray[Any], pointees: object) -> None:
+        """`model` is a `MODEL`, and `pointees` is memory that it points to and that nothing else keeps alive."""
+        self._steps: deque[Indices] = deque()  # each stays until the last helper has left it
+        self._model, self._memory = model.ctypes.data, (model, pointees, self._steps)
         pipes = [os.pipe() for _ in range(1, int(model["num_threads"][0]))]
         self._bells = np.array([bell for _, bell in pipes], np.int64)
         for thread, (pipe, bell) in enumerate(pipes, 1):
-            arguments = (self._address, thread, pipe, (model, operands, self._steps))
+            arguments = (self._model, thread, pipe, self._memory)
             threading.Thread(target=_help, args=arguments, name=f"kernel-{thread}", daemon=True).start()
             weakref.finalize(self, os.close, bell).atexit = False
 
     def run(self, batch: Batch, token_ids: Tensor) -> None:
-        ids = token_ids.contiguous().numpy()
+        ids = np.ascontiguousarray(token_ids.numpy())
         memory, step = plan(
-            self._address, ids, batch.positions, batch.slots, batch.chunk_starts,
+            self._model, ids, batch.positions, batch.slots, batch.chunk_starts,
             batch.page_table, batch.logit_rows,
         )  # fmt: skip
         steps = self._steps
         while steps and steps[0][DEPARTURES] == len(self._bells):
             steps.popleft()
         steps.append(memory)
-        work(self._address, 0, step, self._bells)
+        work(self._model, 0, step, self._bells)
 
 
-def _help(model: int, thread: int, pipe: int, _kept_alive: object) -> None:
+def _help(model: int, thread: int, pipe: int, _memory: object) -> None:
+    """Ends once its crew is gone. It may be late for a step even then, so it holds on to the memory."""
     work(model, thread, 0, np.array([pipe], np.int64))
     os.close(pipe)

@@ -163,7 +163,8 @@ def _emit_tile(builder: ir.IRBuilder, operands: _Operands, num_rows: int) -> Non
     widen, rounds = vectors.bfloat16_widener(builder), GROUP // (PLANES * LINE_INPUTS)
     with cgutils.for_range(builder, operands.num_groups) as group:
         sums = [[cgutils.alloca_once_value(builder, WORDS(None)) for _ in range(_Method.sums_per_row)] for _ in outputs]
-        with cgutils.for_range(builder, I64(rounds)) as turn:
+        # Unrolled, this loop would keep more addresses than there are registers.
+        with cgutils.for_range(builder, vectors.emit_opaque(builder, I64(rounds))) as turn:
             depth = builder.add(builder.mul(group.index, I64(rounds)), turn.index)
             for plane in range(PLANES):
                 offset = (plane, operands.plane_stride)

@@ -40,7 +40,7 @@ def _count_tasks(op: Instruction, model: Model, step: Step, num_rows: int) -> in
 @kernel
 def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: int, scratch: Pointer) -> None:
     if op.op == Op.EMBED:
-        dense.embed(op, step, task, scratch)
+        dense.embed(op, model, step, task, scratch)
     elif op.op == Op.NORM:
         dense.norm(op, model, task)
     elif op.op == Op.ROUND:
@@ -54,7 +54,7 @@ def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: in
     elif op.op == Op.MERGE:
         attention.merge_pieces(op, model, step, task)
     else:
-        dense.project(op, num_rows, task, scratch)
+        dense.project(op, model, num_rows, task, scratch)
 
 
 @entry_point
@@ -88,11 +88,11 @@ def _interpret(model: Model, step: Step, thread: int) -> None:
         num_rows = step.num_logit_rows if op.on_logit_rows else step.num_tokens
         num_tasks = _count_tasks(op, model, step, num_rows)
         column = int64s(step.counters) + index
-        finished = column + num_threads * model.counter_stride
+        finished = column + num_threads * model.program_length
         for turn in range(num_threads):
             share = (thread + turn) % num_threads
             first, stop = num_tasks * share // num_threads, num_tasks * (share + 1) // num_threads
-            taken, num_done = column + share * model.counter_stride, 0
+            taken, num_done = column + share * model.program_length, 0
             while first + atomic_load(taken) < stop:
                 task = first + atomic_add(taken, 1)
                 if task < stop:

@@ -6,9 +6,12 @@ exponent's top four bits are always 0111, and need no storing. The rare smaller 
 thousand, is stored too large and gets a correction: an entry in a list that the kernels add to the sums.
 
 A panel holds 16 outputs, and its line k holds their weights for input k. A group of four lines is 64 low
-bytes, then 16 words with the four bits that remain of each high byte: in place for the first two lines,
-and rotated by four for the other two. After the last group come the 16 scales, then the addresses where
-the panel's corrections start and stop.
+bytes, and 16 words with the four bits that remain of each high byte: in place for the first two lines,
+and rotated by four for the other two. A panel's footer is its 16 scales, then the addresses where its
+corrections start and stop.
+
+Memory delivers four streams faster than one. So the first panels of all strips lie on one side and the second
+panels on another, and a side is a plane of all its low bytes, then one of all its high bits.
 """
 
 from collections.abc import Callable
@@ -33,6 +36,7 @@ from preheat_model.backends.cpu.vectors import (
     Value,
     bfloat16_widener,
     call,
+    emit_load,
     emit_mask,
     emit_store,
     float_pointer,
@@ -42,12 +46,14 @@ from preheat_model.backends.cpu.vectors import (
     halves,
     int32s,
     int64s,
+    moved,
     octets,
     primitive,
 )
 
 STRIP = 2 * LANES  # outputs that the kernels compute together
-LINES_PER_GROUP, WORDS_PER_GROUP = 4, 3 * LANES  # a word is 16 bits
+LINES_PER_GROUP = 4
+LOW_WORDS, HIGH_WORDS = LANES // 2, LANES // 4  # of a line. A word is 16 bits.
 _FOOTER_WORDS = 4 * LANES
 _ONE, _SMALLEST, _EXPONENT = 0x3F80, 0x3800, 0x7F80  # 1, 2**-15 and the exponent's mask, as bfloat16
 
@@ -73,28 +79,31 @@ class Packer:
         self._arena = arena
         self._corrections: list[NDArray[np.int64]] = []  # the panels point into these
 
-    def pack(self, weight: Tensor) -> Tensor:
-        """[outputs, inputs] to [panels, words], with both sizes padded to whole strips."""
+    def pack(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """[outputs, inputs] to sides [2, words] and footers [panels, words], with both sizes padded to whole strips."""
         outputs, depth = map(padded, weight.shape)
-        packed = self._arena.take([outputs // LANES, panel_words.py_func(depth)], torch.uint16)
+        sides = self._arena.take([2, outputs // STRIP * depth * (LOW_WORDS + HIGH_WORDS)], torch.uint16)
+        footers = self._arena.take([outputs // LANES, _FOOTER_WORDS], torch.uint16)
         bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
-        self._corrections.append(_pack(bits, depth, packed.data_ptr()))
-        return packed
+        self._corrections.append(_pack(bits, depth, sides.data_ptr(), sides.stride(0), footers.data_ptr()))
+        return sides, footers
 
 
 @inline
-def panel_words(depth: int) -> int:
-    return depth // LINES_PER_GROUP * WORDS_PER_GROUP + _FOOTER_WORDS
+def planes_of(sides: int, side_words: int, panel: int, depth: int) -> tuple[Pointer, Pointer]:
+    """Where a panel's low bytes and high bits begin."""
+    side, line = halves(sides) + panel % 2 * side_words, panel // 2 * depth
+    return side + line * LOW_WORDS, side + (side_words // (LOW_WORDS + HIGH_WORDS) * LOW_WORDS + line * HIGH_WORDS)
 
 
 @inline
-def scales_of(panel: Pointer, depth: int) -> Pointer:
-    return floats(panel + (panel_words(depth) - _FOOTER_WORDS))
+def scales_of(footers: int, panel: int) -> Pointer:
+    return floats(halves(footers) + panel * _FOOTER_WORDS)
 
 
 @inline
-def corrections_of(panel: Pointer, depth: int) -> range:
-    bounds = int64s(scales_of(panel, depth) + LANES)
+def corrections_of(footers: int, panel: int) -> range:
+    bounds = int64s(scales_of(footers, panel) + LANES)
     return range(bounds[0], bounds[1], 8)
 
 
@@ -106,8 +115,8 @@ def read_correction(address: int) -> tuple[int, int, float]:
 
 
 @entry_point
-def _pack(weights: NDArray[np.uint16], depth: int, address: int) -> NDArray[np.int64]:
-    """Fill the zeroed panels at `address`, and return their corrections. Padding gets a scale or an input of zero."""
+def _pack(weights: NDArray[np.uint16], depth: int, sides: int, side_words: int, footers: int) -> NDArray[np.int64]:
+    """Fill the zeroed panels, and return their corrections. Padding gets a scale or an input of zero."""
     tops, num_small = np.zeros(len(weights), np.uint16), 0
     for output, row in enumerate(weights):
         highest = np.uint16(0)
@@ -121,10 +130,11 @@ def _pack(weights: NDArray[np.uint16], depth: int, address: int) -> NDArray[np.i
     corrections = np.empty(num_small, np.int64)
     cursor = np.int64(corrections.ctypes.data)
     for output, row in enumerate(weights):
-        panel, lane = halves(address) + output // LANES * panel_words(depth), output % LANES
-        top, bounds = np.int64(tops[output]), int64s(scales_of(panel, depth) + LANES)
+        panel, lane = divmod(output, LANES)
+        (lows, highs), scales = planes_of(sides, side_words, panel, depth), scales_of(footers, panel)
+        top, bounds = np.int64(tops[output]), int64s(scales + LANES)
         floor, scale = _exact_floor(top), from_bfloat16(top)
-        scales_of(panel, depth)[lane] = scale if top < _EXPONENT else np.nan
+        scales[lane] = scale if top < _EXPONENT else np.nan
         if lane == 0:
             bounds[0] = cursor
         word = lane % 8 * 2 + lane // 8
@@ -135,10 +145,10 @@ def _pack(weights: NDArray[np.uint16], depth: int, address: int) -> NDArray[np.i
                 int32s(cursor)[0] = k * LANES + lane
                 floats(cursor)[1] = from_bfloat16(row[k]) / scale - float32(2.0**-15)
                 cursor += 8
-            group, place, pair = panel + (k >> 2) * WORDS_PER_GROUP, _byte_place(word, k & 1), k >> 1 & 1
-            octets(group)[pair * 32 + place] = code
+            place, pair = _byte_place(word, k & 1), k >> 1 & 1
+            octets(lows)[(k >> 1) * 32 + place] = code
             high = (code >> 8 & 0x87) << 8 * (place & 1)
-            group[32 + (place >> 1)] |= high >> 4 | high << 12 if pair else high
+            highs[(k >> 2) * LANES + (place >> 1)] |= high >> 4 | high << 12 if pair else high
         bounds[1] = cursor
     return corrections
 
@@ -154,16 +164,15 @@ def _exact_floor(top: int) -> np.uint16:
     return np.uint16(max(top - (_ONE - _SMALLEST), 0x80) if 0 < top < _EXPONENT else 0)
 
 
-def unpacker(builder: ir.IRBuilder) -> Callable[[Value, int], list[Value]]:
+def unpacker(builder: ir.IRBuilder) -> Callable[[Value, Value, int], list[Value]]:
     """A function that emits a group's first or second pair of lines, as the bits of bfloat16 numbers."""
     stored, implied = (builder.bitcast(emit_mask(builder, bits), SHORTS) for bits in (0x87878787, 0x38383838))
     # The orders in which single instructions zip bytes, on x86 and on Arm.
     places = [[_byte_place.py_func(word, line) for word in range(LANES)] for line in range(2)]
     zips = [ir.VectorType(I32, 32)([index for place in line for index in (place, place + 32)]) for line in places]
 
-    def unpack(group: Value, pair: int) -> list[Value]:
-        blocks = builder.bitcast(group, SHORTS.as_pointer())
-        low, high = (builder.load(builder.gep(blocks, [I64(index)]), align=2) for index in (pair, 2))
+    def unpack(lows: Value, highs: Value, pair: int) -> list[Value]:
+        low, high = emit_load(builder, moved(builder, lows, (pair, LANES)), SHORTS), emit_load(builder, highs, SHORTS)
         if pair:
             high = call(builder, "llvm.fshl.v16i16", SHORTS, high, high, SHORTS([4] * LANES))
         high = builder.or_(builder.and_(high, stored), implied)
@@ -173,9 +182,9 @@ def unpacker(builder: ir.IRBuilder) -> Callable[[Value, int], list[Value]]:
     return unpack
 
 
-@primitive(types.void(half_pointer, float_pointer))
-def unpack_group(builder: ir.IRBuilder, group: Value, target: Value) -> None:
+@primitive(types.void(half_pointer, half_pointer, float_pointer))
+def unpack_group(builder: ir.IRBuilder, lows: Value, highs: Value, target: Value) -> None:
     """Writes [4 lines, 16] floats, neither corrected nor scaled."""
     unpack, widen = unpacker(builder), bfloat16_widener(builder)
-    for line, bits in enumerate(unpack(group, 0) + unpack(group, 1)):
+    for line, bits in enumerate(unpack(lows, highs, 0) + unpack(lows, highs, 1)):
         emit_store(builder, builder.gep(target, [I64(line * LANES)]), widen(bits))

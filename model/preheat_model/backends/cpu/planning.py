@@ -54,7 +54,7 @@ def plan(
     for chunk in range(len(page_table)):
         num_tiles += -(-(chunk_starts[chunk + 1] - chunk_starts[chunk]) // tile_tokens)
     num_blocks = -(-page_table.shape[1] * PAGE_SIZE // BLOCK)
-    counter_bytes = 8 * (model.num_threads + 1) * model.counter_stride
+    counter_bytes = 8 * (model.num_threads + 1) * model.program_length
     size = _STEP_BYTES + counter_bytes + 8 * num_tokens + TILE_BYTES * num_tiles * (1 + num_blocks)
     memory = np.zeros(size // 8, np.int64)
     address = np.int64(memory.ctypes.data)
@@ -70,7 +70,7 @@ def plan(
     _cut_into_tiles(model, step, chunk_starts, page_table)
     _place_queries(step)
     _cut_into_pieces(model, step)
-    return memory, address
+    return memory, int(address)
 
 
 @inline

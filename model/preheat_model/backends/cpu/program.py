@@ -29,13 +29,13 @@ def _record(integers: str, floats: str = "") -> np.dtype[Any]:
 
 # `source` is [rows, source_width] and `target` is [rows, target_width], counted in float32.
 # `extra` is a projection's bias, or the key norm where `weights` is the query norm. Zero means none.
-# Only int8 weights have `scales` and a `plane_stride`.
+# `scales` and `plane_stride` belong to a matrix: see `packing` and `int8`.
 INSTRUCTION = _record("op on_logit_rows source source_width target target_width weights extra kv scales plane_stride")
 
 # What stays the same from step to step.
 MODEL = _record(
     "num_kv_heads group_size head_dim hidden_size vocab_size num_pages rotations partials scratch scratch_size "
-    "max_context max_step_tokens max_logit_rows max_split_tokens num_threads program program_length counter_stride",
+    "max_context max_step_tokens max_logit_rows max_split_tokens num_threads program program_length is_int8",
     "norm_eps",
 )
 

@@ -13,12 +13,13 @@ from numba.core import cgutils
 
 from preheat_model.backends.cpu import vectors
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, inline
-from preheat_model.backends.cpu.packing import LINES_PER_GROUP, WORDS_PER_GROUP, unpacker
+from preheat_model.backends.cpu.packing import HIGH_WORDS, LINES_PER_GROUP, LOW_WORDS, unpacker
 from preheat_model.backends.cpu.vectors import FLOATS, I64, LANES, SHORTS, Value, float_pointer, half_pointer, primitive
 from preheat_model.batch import PAGE_SIZE
 
 # What fits in registers: 32 vectors with AVX-512, and 8 with AVX2 or NEON.
-MAX_SUMS, MAX_ROWS, MAX_PACKED_ROWS = (24, 12, 8) if "+avx512f" in CPU_FEATURES else (4, 6, 4)
+MAX_SUMS, MAX_ROWS, MAX_PACKED_ROWS = (24, 12, 8) if "+avx512f" in CPU_FEATURES else (4, 6, 6)
+PREFETCH_LINES = 128
 
 
 @inline
@@ -120,32 +121,38 @@ def times_paged(builder: ir.IRBuilder, *values: Value) -> None:
     for tile in _each_shape(builder, operands, MAX_ROWS):
         with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(PAGE_SIZE)) as (first, index):
             page = builder.sext(builder.load(builder.gep(pages, [index])), I64)
-            count = vectors.call(builder, "llvm.smin.i64", I64, builder.sub(operands.depth, first), I64(PAGE_SIZE))
-            with cgutils.for_range(builder, count) as k:
-                line = tile.at(operands.panel, (page, page_stride), (k.index, LANES))
-                tile.add_line(builder.add(first, k.index), line, vectors.float16_widener(builder))
+            remaining = builder.sub(operands.depth, first)
+            # A whole page gets a loop of its own, whose length LLVM knows.
+            with builder.if_else(builder.icmp_signed(">=", remaining, I64(PAGE_SIZE))) as branches:
+                for branch, count in zip(branches, (I64(PAGE_SIZE), remaining), strict=True):
+                    with branch, cgutils.for_range(builder, count) as k:
+                        line = tile.at(operands.panel, (page, page_stride), (k.index, LANES))
+                        tile.add_line(builder.add(first, k.index), line, vectors.float16_widener(builder))
 
 
 def _packed_product(*, keeps_copy: bool) -> Any:
-    """Packed weights. One more argument: where to leave them as bfloat16 panels, if a copy is kept."""
+    """Packed weights. Two more arguments: their high bits, and where to leave bfloat16 panels if a copy is kept."""
 
     def emit(builder: ir.IRBuilder, *values: Value) -> None:
-        operands, unpacked = _Operands(*values[:-1]), values[-1]
+        operands, (high_plane, unpacked) = _Operands(*values[:-2]), values[-2:]
         unpack, widen = unpacker(builder), vectors.bfloat16_widener(builder)
         for tile in _each_shape(builder, operands, MAX_PACKED_ROWS):
-            with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(LINES_PER_GROUP)) as (first, index):
+            with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(LINES_PER_GROUP)) as (first, _):
+                tile.prefetch(first)
                 for pair in range(2):
-                    tile.prefetch(builder.add(first, I64(2 * pair)))
                     for panel in tile.panels:
-                        group = tile.at(operands.panel, (panel, operands.panel_stride), (index, WORDS_PER_GROUP))
-                        for line, bits in enumerate(unpack(group, pair), 2 * pair):
+                        lows = tile.at(operands.panel, (panel, operands.panel_stride), (first, LOW_WORDS))
+                        highs = tile.at(high_plane, (panel, operands.panel_stride), (first, HIGH_WORDS))
+                        if pair:
+                            vectors.emit_prefetch(builder, tile.at(highs, (PREFETCH_LINES, HIGH_WORDS)))
+                        for line, bits in enumerate(unpack(lows, highs, pair), 2 * pair):
                             k = builder.add(first, I64(line))
                             copy = tile.at(unpacked, (builder.mul(I64(panel), operands.depth), LANES), (k, LANES))
                             if keeps_copy:
                                 builder.store(bits, builder.bitcast(copy, SHORTS.as_pointer()), align=2)
                             tile.add(k, panel, widen(bits))
 
-    return primitive(types.void(*_OPERAND_TYPES, half_pointer))(emit)
+    return primitive(types.void(*_OPERAND_TYPES, half_pointer, half_pointer))(emit)
 
 
 times_packed, times_packed_and_unpack = _packed_product(keeps_copy=False), _packed_product(keeps_copy=True)

@@ -147,9 +147,14 @@ def emit_store(builder: ir.IRBuilder, at: Value, values: Value) -> None:
     builder.store(values, builder.bitcast(at, FLOATS.as_pointer()), align=4)
 
 
+def emit_opaque(builder: ir.IRBuilder, constant: Value) -> Value:
+    """The same integer, of which LLVM now knows nothing."""
+    return builder.asm(ir.FunctionType(constant.type, [constant.type]), "", "=r,0", [constant], False)
+
+
 def emit_mask(builder: ir.IRBuilder, bits: int) -> Value:
-    """Eight 32-bit copies of `bits`, hidden from LLVM, which would otherwise reload them in every round of a loop."""
-    return emit_splat(builder, builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(bits)], False), PAIRS.count)
+    """Eight 32-bit copies of `bits`. LLVM would reload a constant in every round of a loop."""
+    return emit_splat(builder, emit_opaque(builder, I32(bits)), PAIRS.count)
 
 
 def float16_widener(builder: ir.IRBuilder) -> Callable[[Value], Value]:
