@@ -1,5 +1,6 @@
 """Memory for the weights."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 
@@ -23,3 +24,9 @@ class Arena:
             self._free = lazy_zeros([max(size, _CHUNK_BYTES)], torch.uint8, huge_pages=True)
         taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype).view(*shape)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what loading and compiling have freed, which can be a third of the weights' size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

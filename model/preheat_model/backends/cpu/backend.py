@@ -11,7 +11,7 @@ from torch import Tensor
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
 from preheat_model.backends.cpu import attention, dense, int8, packing, planning
-from preheat_model.backends.cpu.arena import Arena
+from preheat_model.backends.cpu.arena import Arena, return_freed_memory
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, announce_compiling
 from preheat_model.backends.cpu.crew import Crew
 from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, Op
@@ -53,6 +53,7 @@ class CpuBackend(Backend):
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
         with announce_compiling():
             super().warm_up(compute)
+        return_freed_memory()
 
     def load_vector(self, vector: Tensor) -> Tensor:
         return packing.pad_vector(vector)
