@@ -26,9 +26,10 @@ class Matrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     scales: Tensor | None = None
+    """What to multiply the stored weights by. Plain floats have none."""
 
     def read(self, outputs: Tensor | slice, depth: int, dtype: torch.dtype) -> Tensor:
-        """Those outputs' weights as floats, from the layouts of `Backend` itself."""
+        """Those outputs' weights as floats. It does not know the layouts of the CPU back end."""
         if self.scales is None:
             return self.weight[outputs]
         return dequantize(self.weight[outputs], self.scales[outputs], depth, dtype)

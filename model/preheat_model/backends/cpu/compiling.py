@@ -15,7 +15,8 @@ from preheat_model import batch, host
 from preheat_model.backends import quantization
 
 TRIPLE, CPU_NAME = binding.get_process_triple(), numba.config.CPU_NAME or binding.get_host_cpu_name()
-CPU_FEATURES = set((numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(","))
+_FEATURES = numba.config.CPU_FEATURES  # empty if Numba was told to compile for a generic processor
+CPU_FEATURES = set((binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES).split(","))
 
 _DOT_PRODUCT = """
 declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
@@ -30,6 +31,8 @@ define i32 @square(<16 x i8> %bytes) {
 
 def assembly_of(source: str) -> str:
     """What LLVM makes of this IR for the processor."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(TRIPLE).create_target_machine(CPU_NAME, ",".join(CPU_FEATURES), opt=3)
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = TRIPLE, str(machine.target_data)

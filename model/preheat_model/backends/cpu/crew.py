@@ -29,11 +29,9 @@ class Crew:
             weakref.finalize(self, os.close, bell).atexit = False
 
     def run(self, batch: Batch, token_ids: Tensor) -> None:
-        ids = np.ascontiguousarray(token_ids.numpy())
-        memory, step = plan(
-            self._model, ids, batch.positions, batch.slots, batch.chunk_starts,
-            batch.page_table, batch.logit_rows,
-        )  # fmt: skip
+        ids = np.ascontiguousarray(token_ids.numpy(), np.int64)
+        arrays = (batch.positions, batch.slots, batch.chunk_starts, batch.page_table, batch.logit_rows)
+        memory, step = plan(self._model, ids, *arrays)
         steps = self._steps
         while steps and steps[0][DEPARTURES] == len(self._bells):
             steps.popleft()

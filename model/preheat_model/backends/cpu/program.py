@@ -27,7 +27,7 @@ def _record(integers: str, floats: str = "") -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in integers.split()] + [(name, np.float64) for name in floats.split()])
 
 
-# `source` is [rows, source_width] and `target` is [rows, target_width], counted in float32.
+# `source` is [rows, source_width] and `target` is [rows, target_width], both counted in float32.
 # `extra` is a projection's bias, or the key norm where `weights` is the query norm. Zero means none.
 # `scales` and `plane_stride` belong to a matrix: see `packing` and `int8`.
 INSTRUCTION = _record("op on_logit_rows source source_width target target_width weights extra kv scales plane_stride")
