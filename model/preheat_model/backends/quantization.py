@@ -12,7 +12,7 @@ GROUP = 64
 INT8_BYTES_PER_WEIGHT = 1 + torch.bfloat16.itemsize / GROUP
 
 _LARGEST = 127
-_CPU_WEIGHTS_AT_ONCE, _GPU_WEIGHTS_AT_ONCE = 1 << 17, 1 << 24  # the float32 copy should stay in a processor's cache
+_WEIGHTS_AT_ONCE = 1 << 24  # bounds the copies in float32
 
 
 def count_groups(depth: int) -> int:
@@ -27,7 +27,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     outputs, depth = weight.shape
     values = weight.new_empty(outputs, count_groups(depth), GROUP, dtype=torch.int8)
     scales = weight.new_empty(values.shape[:2], dtype=torch.bfloat16)
-    step = 1 + (_CPU_WEIGHTS_AT_ONCE if weight.is_cpu else _GPU_WEIGHTS_AT_ONCE) // depth
+    step = 1 + _WEIGHTS_AT_ONCE // depth
     for rows, row_values, row_scales in zip(weight.split(step), values.split(step), scales.split(step), strict=True):
         groups = functional.pad(rows.float(), (0, -depth % GROUP)).view(row_values.shape)
         row_scales.copy_(groups.abs().amax(-1) / _LARGEST)

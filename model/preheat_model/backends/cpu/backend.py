@@ -26,6 +26,7 @@ class CpuBackend(Backend):
 
     def __init__(self, config: ModelConfig, num_threads: int, quantization: Quantization = "none") -> None:
         super().__init__(config, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=torch.float16)
+        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and wait for a busy one
         self._num_threads = num_threads
         self._arena = Arena()
         self._packer = packing.Packer(self._arena)
@@ -62,15 +63,13 @@ class CpuBackend(Backend):
         return self.load_matrix(packing.interleave(weight), None if bias is None else packing.interleave(bias))
 
     def _load_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return int8.arrange(weight, self._arena) if self.quantization == "int8" else self._packer.pack(weight)
+        if self.quantization == "int8":
+            return int8.arrange(weight, self._arena, self._num_threads)
+        return self._packer.pack(weight)
 
     def blank_slots(self, page: Tensor, first: int) -> None:
         page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # see `attention` for the layouts
         page[:, 1].view(*page.shape[:3:2], -1, PAGE_SIZE, LANES)[..., first:, :] = 0
-
-    def allocate(self, num_pages: int, max_context: int) -> None:
-        super().allocate(num_pages, max_context)
-        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores
 
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
         if self._crew is None:

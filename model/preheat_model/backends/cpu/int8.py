@@ -4,6 +4,8 @@ Inputs are rounded to 16 bits, with one scale for each token. On AVX2 that is as
 leaves room for outliers. A row of inputs is its integers, then its scale in a vector of its own.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from numba import float32
 from torch import Tensor
@@ -41,21 +43,30 @@ from preheat_model.backends.quantization import GROUP, count_groups, quantize
 
 _GROUP_BYTES = GROUP * LANES // PLANES  # of one panel, in each plane
 _PREFETCH_BYTES = 768
+_WEIGHTS_PER_JOB = 1 << 18  # few enough to be quantized within a core's cache
 _SMALLEST_PEAK = 2.0**-100
 
 
-def arrange(weight: Tensor, arena: Arena) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] to values [planes, panels, bytes] and scales [panels, groups, LANES], in whole strips."""
+def arrange(weight: Tensor, arena: Arena, num_threads: int) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs] to values [planes, panels, bytes] and scales [panels, groups * LANES], in whole strips."""
     if excess := -len(weight) % STRIP:
         weight = functional.pad(weight, (0, 0, 0, excess))
+    num_panels, num_groups = len(weight) // LANES, count_groups(weight.shape[1])
+    planes = arena.take([PLANES, num_panels, num_groups * _GROUP_BYTES], torch.int8)
+    scales = arena.take([num_panels, num_groups * LANES], torch.bfloat16)
+    step = 1 + _WEIGHTS_PER_JOB // (LANES * weight.shape[1])
+    with ThreadPoolExecutor(num_threads) as pool:
+        list(pool.map(_fill_panels, weight.split(step * LANES), planes.split(step, dim=1), scales.split(step)))
+    return planes, scales
+
+
+def _fill_panels(weight: Tensor, planes: Tensor, panel_scales: Tensor) -> None:
     values, scales = quantize(weight)
-    num_panels, num_groups = len(weight) // LANES, scales.shape[1]
-    # A lane's inputs stay side by side, so they move as one number.
-    lanes = values.view(torch.int16 if INPUTS_PER_LANE == 2 else torch.int32)
-    lines = lanes.view(num_panels, LANES, -1, PLANES, LINE_INPUTS // INPUTS_PER_LANE).permute(3, 0, 2, 4, 1)
-    planes = arena.take(lines.shape, lines.dtype).copy_(lines).view(torch.int8).flatten(2)
-    scales = scales.view(num_panels, 2, LANES // 2, num_groups).permute(0, 3, 2, 1)
-    return planes, arena.take(scales.shape, scales.dtype).copy_(scales).flatten(2)
+    lane = torch.int16 if INPUTS_PER_LANE == 2 else torch.int32  # a lane's inputs stay side by side
+    lines = values.view(lane).view(len(panel_scales), LANES, -1, PLANES, LINE_INPUTS // INPUTS_PER_LANE)
+    lines = lines.permute(3, 0, 2, 4, 1)
+    planes.view(lane).view(lines.shape).copy_(lines)
+    panel_scales.copy_(scales.view(len(panel_scales), 2, LANES // 2, -1).permute(0, 3, 2, 1).flatten(1))
 
 
 def input_width(depth: int) -> int:
