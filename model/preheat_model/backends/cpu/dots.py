@@ -40,6 +40,7 @@ from preheat_model.backends.quantization import GROUP
 PLANES, LINE_INPUTS = 4, 4
 LINE_BYTES = LINE_INPUTS * LANES
 LARGEST_INPUT = 127 * 256  # it splits into two signed bytes
+_HAS_VNNI = bool({"+avx512vnni", "+avxvnni"} & CPU_FEATURES)
 
 if "+avx2" in CPU_FEATURES:
     # To shorten chains of sums, this pass splits VNNI's instruction in two and runs AVX2 out of registers.
@@ -69,7 +70,8 @@ class _Pairs:
     """Weights are widened to 16 bits, and each lane takes two inputs."""
 
     inputs_per_lane, sums_per_row = 2, 1
-    max_rows = 12 if "+avx512bw" in CPU_FEATURES else 6
+    # Plain AVX2 needs a register for each product, and with more rows LLVM would keep sums in memory.
+    max_rows = 12 if "+avx512bw" in CPU_FEATURES else 4 if "+avx2" in CPU_FEATURES and not _HAS_VNNI else 6
 
     @staticmethod
     def encode(builder: ir.IRBuilder, inputs: Value) -> Value:
@@ -90,7 +92,7 @@ class _Pairs:
 
     @staticmethod
     def _add_products(builder: ir.IRBuilder, total: Value, *factors: Value) -> Value:
-        if {"+avx512vnni", "+avxvnni"} & CPU_FEATURES:
+        if _HAS_VNNI:
             lanes, words = 16 if "+avx512vnni" in CPU_FEATURES else 8, (builder.bitcast(f, WORDS) for f in factors)
             return _intrinsic(builder, f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", lanes, total, *words)
         if "+avx512bw" in CPU_FEATURES:
