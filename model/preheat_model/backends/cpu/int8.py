@@ -60,6 +60,7 @@ def arrange(weight: Tensor, arena: Arena, num_threads: int) -> tuple[Tensor, Ten
     return planes, scales
 
 
+@torch.inference_mode()  # the mode belongs to a thread, and tensors made in it cannot be written outside it
 def _fill_panels(weight: Tensor, planes: Tensor, panel_scales: Tensor) -> None:
     values, scales = quantize(weight)
     lane = torch.int16 if INPUTS_PER_LANE == 2 else torch.int32  # a lane's inputs stay side by side
