@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,30 +10,30 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
-from preheat_model.backends.cpu import attention, dense, packing
+from preheat_model.backends.cpu import attention, dense, int8, packing, planning
+from preheat_model.backends.cpu.arena import Arena, return_freed_memory
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, announce_compiling
-from preheat_model.backends.cpu.interpreter import interpret
-from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, STEP, Op
+from preheat_model.backends.cpu.crew import Crew
+from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, Op
 from preheat_model.backends.cpu.vectors import LANES
+from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch
 from preheat_model.config import ModelConfig
-
-# With fewer attention jobs than this for each thread, the threads share out each job's blocks.
-_JOBS_PER_THREAD = 4
 
 
 class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(self, config: ModelConfig, num_threads: int) -> None:
-        super().__init__(config, torch.device("cpu"), torch.bfloat16, kv_dtype=torch.float16)
+    def __init__(self, config: ModelConfig, num_threads: int, quantization: Quantization = "none") -> None:
+        super().__init__(config, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=torch.float16)
+        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and wait for a busy one
         self._num_threads = num_threads
-        self._helpers = ThreadPoolExecutor(max(num_threads - 1, 1), "kernel")
-        self._packer = packing.Packer()
+        self._arena = Arena()
+        self._packer = packing.Packer(self._arena)
         self._buffers: dict[tuple[str, int, bool], Tensor] = {}
-        self._recording: list[tuple[int, ...]] = []
+        self._recording: list[NDArray[Any]] = []
         self._on_logit_rows = False
-        self._program: NDArray[Any] | None = None
+        self._crew: Crew | None = None
 
     @staticmethod
     def obstacle(config: ModelConfig) -> str | None:
@@ -50,103 +49,82 @@ class CpuBackend(Backend):
 
     @property
     def bytes_per_weight(self) -> float:
-        return 1.5
+        return 1.5 if self.quantization == "none" else super().bytes_per_weight
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
         with announce_compiling():
             super().warm_up(compute)
+        return_freed_memory()
 
     def load_vector(self, vector: Tensor) -> Tensor:
         return packing.pad_vector(vector)
 
-    def load_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self._packer.pack(weight), None if bias is None else self.load_vector(bias))
-
     def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return self.load_matrix(packing.interleave(weight), None if bias is None else packing.interleave(bias))
+
+    def _load_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if self.quantization == "int8":
+            return int8.arrange(weight, self._arena, self._num_threads)
+        return self._packer.pack(weight)
 
     def blank_slots(self, page: Tensor, first: int) -> None:
         page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # see `attention` for the layouts
         page[:, 1].view(*page.shape[:3:2], -1, PAGE_SIZE, LANES)[..., first:, :] = 0
 
-    def allocate(self, num_pages: int, max_context: int) -> None:
-        super().allocate(num_pages, max_context)
-        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores
-        config, threads = self.config, self._num_threads
-        num_partials = _JOBS_PER_THREAD * threads * -(-max_context // attention.BLOCK) * attention.TILE_ROWS
-        self._partials = lazy_zeros([num_partials, attention.result_size(config.head_dim)], torch.float32)
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
+        if self._crew is None:
+            logits = compute()[:, : self.config.vocab_size]
+            self._logits = [logits[:count] for count in range(self.max_logit_rows + 1)]  # slicing anew is slow
+            self._crew = self._start_crew()
+        self._crew.run(batch, token_ids)
+        return self._logits[len(batch.logit_rows)]
+
+    def _start_crew(self) -> Crew:
+        config, threads, program = self.config, self._num_threads, np.concatenate(self._recording)
+        split_tokens = planning.max_split_tokens(threads, config.num_kv_heads, config.group_size, self.max_logit_rows)
+        num_partials = split_tokens * config.num_heads * -(-len(self.rotations) // attention.BLOCK)
+        partials = lazy_zeros([num_partials, attention.result_size(config.head_dim)], torch.float32)
         depth = packing.padded(max(config.hidden_size, config.intermediate_size, config.num_heads * config.head_dim))
         scratch_size = max(dense.scratch_size(depth), attention.scratch_size(config.head_dim))
-        self._scratch = lazy_zeros([threads, scratch_size], torch.float32)
-        self._model = _record(
+        scratch = lazy_zeros([threads, scratch_size], torch.float32)
+        model = _record(
             MODEL,
             num_kv_heads=config.num_kv_heads,
             group_size=config.group_size,
             head_dim=config.head_dim,
             hidden_size=config.hidden_size,
-            num_pages=num_pages,
-            rotations=self.rotations.data_ptr(),
-            partials=self._partials.data_ptr(),
-            scratch=self._scratch.data_ptr(),
+            vocab_size=config.vocab_size,
+            num_pages=self.kv.shape[3],
+            rotations=self.rotations,
+            partials=partials,
+            scratch=scratch,
             scratch_size=scratch_size,
+            max_context=len(self.rotations),
+            max_step_tokens=self.max_step_tokens,
+            max_logit_rows=self.max_logit_rows,
+            max_split_tokens=split_tokens,
             num_threads=threads,
+            program=program.ctypes.data,
+            program_length=len(program),
+            is_int8=self.quantization == "int8",
             norm_eps=config.norm_eps,
         )
-
-    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
-        if self._program is None:
-            self._logits = compute()[:, : self.config.vocab_size]
-            self._program = np.array(self._recording, INSTRUCTION)
-        ids = token_ids.contiguous().numpy()
-        self._check_bounds(batch, ids)
-        tiles = batch.query_tiles(attention.TILE_ROWS // self.config.group_size)
-        few_jobs = len(tiles) * self.config.num_kv_heads < _JOBS_PER_THREAD * self._num_threads
-        step = _record(
-            STEP,
-            num_tokens=len(ids),
-            num_logit_rows=len(batch.logit_rows),
-            num_tiles=len(tiles),
-            num_splits=batch.positions.max() // attention.BLOCK + 1 if few_jobs else 0,
-            token_ids=ids.ctypes.data,
-            positions=batch.positions.ctypes.data,
-            slots=batch.slots.ctypes.data,
-            logit_rows=batch.logit_rows.ctypes.data,
-            tiles=tiles.ctypes.data,
-            page_table=batch.page_table.ctypes.data,
-            table_width=batch.page_table.shape[1],
-        )
-        # New counters for each step: a helper that comes late finds every task taken, and touches nothing.
-        counters = np.zeros((self._num_threads + 1, len(self._program)), np.int64)
-        for thread in range(1, self._num_threads):
-            self._helpers.submit(interpret, self._program, self._model, step, counters, thread)
-        interpret(self._program, self._model, step, counters, 0)
-        return self._logits[: len(batch.logit_rows)]
-
-    def _check_bounds(self, batch: Batch, token_ids: NDArray[np.int64]) -> None:
-        """The kernels follow raw addresses, so this is the last place to stop a stray index."""
-        if (
-            not len(batch.positions) == len(token_ids) <= self.max_step_tokens
-            or len(batch.logit_rows) > self.max_logit_rows
-            or token_ids.view(np.uint64).max() >= self.config.vocab_size
-            or batch.positions.max() >= len(self.rotations)
-            or batch.page_table.max() >= self.kv.shape[3]
-        ):
-            raise IndexError("the batch exceeds the back end's limits")
+        return Crew(model, pointees=(program, partials, scratch))
 
     # These only record. They return the buffers that the replay will fill.
 
     def embed(self, table: Matrix) -> Tensor:
         hidden = self._buffer("hidden", packing.padded(self.config.hidden_size))
-        return self._emit(Op.EMBED, hidden, hidden, table.weight)
+        return self._emit_matrix(Op.EMBED, hidden, hidden, table)
 
     def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
-        target = self._buffer("projected", len(matrix.weight) * LANES)
-        return self._emit(Op.PROJECT, self._norm(hidden, norm), target, *matrix)
+        target = self._buffer("projected", _count_outputs(matrix))
+        return self._emit_matrix(Op.PROJECT, self._inputs(hidden, norm), target, matrix)
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
         queries = self._buffer("queries", self.config.num_heads * self.config.head_dim)
         query_norm, key_norm = norms or (None, None)
-        return self._emit(Op.ROTATE, qkv, queries, query_norm, key_norm, self.kv[layer])
+        return self._emit(Op.ROTATE, qkv, queries, weights=query_norm, extra=key_norm, kv=self.kv[layer])
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
         attended = self._buffer("attended", packing.padded(queries.shape[1]))
@@ -154,18 +132,21 @@ class CpuBackend(Backend):
         return self._emit(Op.MERGE, queries, attended)
 
     def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
-        return self._emit(Op.PROJECT_ADD, inputs, residual, *matrix)
+        return self._emit_matrix(Op.PROJECT_ADD, self._inputs(inputs), residual, matrix)
 
     def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
-        target = self._buffer("gated", len(gate_up.weight) * LANES // 2)
-        return self._emit(Op.PROJECT_GATED, self._norm(hidden, norm), target, *gate_up)
+        target = self._buffer("gated", _count_outputs(gate_up) // 2)
+        return self._emit_matrix(Op.PROJECT_GATED, self._inputs(hidden, norm), target, gate_up)
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         self._on_logit_rows = True
         return self._emit(Op.SELECT, rows, self._buffer(f"kept {rows.data_ptr()}", rows.shape[1]))
 
-    def _norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return self._emit(Op.NORM, hidden, self._buffer("normed", hidden.shape[1]), weight)
+    def _inputs(self, rows: Tensor, norm: Tensor | None = None) -> Tensor:
+        """The rows as a projection takes them."""
+        if self.quantization == "int8":
+            return self._emit(Op.ROUND, rows, self._buffer("rounded", int8.input_width(rows.shape[1])), weights=norm)
+        return rows if norm is None else self._emit(Op.NORM, rows, self._buffer("normed", rows.shape[1]), weights=norm)
 
     def _buffer(self, role: str, width: int) -> Tensor:
         """Layers share their buffers, which keeps them in the processor's cache."""
@@ -175,20 +156,25 @@ class CpuBackend(Backend):
             self._buffers[key] = lazy_zeros([num_rows, width], torch.float32, huge_pages=True)
         return self._buffers[key]
 
-    def _emit(
-        self,
-        op: Op,
-        source: Tensor,
-        target: Tensor,
-        weights: Tensor | None = None,
-        extra: Tensor | None = None,
-        kv: Tensor | None = None,
-    ) -> Tensor:
-        operands = (source.data_ptr(), source.shape[1], target.data_ptr(), target.shape[1])
-        optional = (0 if tensor is None else tensor.data_ptr() for tensor in (weights, extra, kv))
-        self._recording.append((op, self._on_logit_rows, *operands, *optional))
+    def _emit_matrix(self, op: Op, source: Tensor, target: Tensor, matrix: Matrix) -> Tensor:
+        weight, bias, scales = matrix
+        return self._emit(op, source, target, weights=weight, extra=bias, scales=scales, plane_stride=weight.stride(0))
+
+    def _emit(self, op: Op, source: Tensor, target: Tensor, **operands: Tensor | int | None) -> Tensor:
+        operands |= {"source": source, "source_width": source.shape[1]}
+        operands |= {"target": target, "target_width": target.shape[1]}
+        self._recording.append(_record(INSTRUCTION, op=op, on_logit_rows=self._on_logit_rows, **operands))
         return target
 
 
-def _record(dtype: np.dtype[Any], **fields: float) -> NDArray[Any]:
-    return np.array([tuple(fields[name] for name in dtype.names or ())], dtype)
+def _count_outputs(matrix: Matrix) -> int:
+    assert matrix.scales is not None
+    return len(matrix.scales) * LANES
+
+
+def _record(dtype: np.dtype[Any], **fields: Tensor | float | None) -> NDArray[Any]:
+    """Tensors become their addresses. Fields that are left out, or None, are zero."""
+    record = np.zeros(1, dtype)
+    for name, value in fields.items():
+        record[name] = value.data_ptr() if isinstance(value, Tensor) else value or 0
+    return record

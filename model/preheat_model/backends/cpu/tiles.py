@@ -1,4 +1,4 @@
-"""The one inner loop of the CPU back end: a few rows of floats times one or two panels of columns.
+"""The inner loop of the CPU back end: a few rows of floats times one or two panels of columns.
 
 A panel is `depth` lines of 16 columns. Each output is one chain of fused multiply-adds in order of depth,
 whatever the tile's shape. That is why a token gets the same bits alone and in company.
@@ -13,12 +13,13 @@ from numba.core import cgutils
 
 from preheat_model.backends.cpu import vectors
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, inline
-from preheat_model.backends.cpu.packing import LINES_PER_GROUP, WORDS_PER_GROUP, unpacker
+from preheat_model.backends.cpu.packing import HIGH_WORDS, LINES_PER_GROUP, LOW_WORDS, unpacker
 from preheat_model.backends.cpu.vectors import FLOATS, I64, LANES, SHORTS, Value, float_pointer, half_pointer, primitive
 from preheat_model.batch import PAGE_SIZE
 
 # What fits in registers: 32 vectors with AVX-512, and 8 with AVX2 or NEON.
-MAX_SUMS, MAX_ROWS, MAX_PACKED_ROWS = (24, 12, 8) if "+avx512f" in CPU_FEATURES else (4, 6, 4)
+MAX_SUMS, MAX_ROWS, MAX_PACKED_ROWS = (24, 12, 8) if "+avx512f" in CPU_FEATURES else (4, 6, 6)
+PREFETCH_LINES = 128
 
 
 @inline
@@ -56,10 +57,7 @@ class _Tile:
         self.sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in self.panels] for _ in self.rows]
 
     def at(self, base: Value, *terms: tuple[Value | int, Value | int]) -> Value:
-        """`base` moved by a sum of products."""
-        for term in terms:
-            base = self.builder.gep(base, [self.builder.mul(*(I64(f) if isinstance(f, int) else f for f in term))])
-        return base
+        return vectors.moved(self.builder, base, *terms)
 
     def prefetch(self, k: Value) -> None:
         operands = self.operands
@@ -79,8 +77,8 @@ class _Tile:
     def add_line(self, k: Value, line: Value, widen: _Widen) -> None:
         self.prefetch(k)
         for panel in self.panels:
-            address = self.builder.bitcast(self.at(line, (panel, self.operands.panel_stride)), SHORTS.as_pointer())
-            self.add(k, panel, widen(self.builder.load(address, align=2)))
+            bits = vectors.emit_load(self.builder, self.at(line, (panel, self.operands.panel_stride)), SHORTS)
+            self.add(k, panel, widen(bits))
 
     def write(self) -> None:
         for row in self.rows:
@@ -91,18 +89,16 @@ class _Tile:
 
 def _each_shape(builder: ir.IRBuilder, operands: _Operands, max_rows: int) -> Iterator[_Tile]:
     """Emit a switch over the shapes. The caller emits each shape's loop."""
-    done = builder.append_basic_block()
-    switch = builder.switch(builder.add(builder.mul(operands.num_rows, I64(2)), operands.num_panels), done)
-    for num_rows in range(1, max_rows + 1):
-        for num_panels in range(1, panels_at_once.py_func(num_rows) + 1):
-            case = builder.append_basic_block()
-            switch.add_case(I64(num_rows * 2 + num_panels), case)
-            builder.position_at_end(case)
-            tile = _Tile(builder, operands, num_rows, num_panels)
-            yield tile
-            tile.write()
-            builder.branch(done)
-    builder.position_at_end(done)
+    shapes = {
+        num_rows * 2 + num_panels: (num_rows, num_panels)
+        for num_rows in range(1, max_rows + 1)
+        for num_panels in range(1, panels_at_once.py_func(num_rows) + 1)
+    }
+    selector = builder.add(builder.mul(operands.num_rows, I64(2)), operands.num_panels)
+    for case in vectors.each_case(builder, selector, shapes):
+        tile = _Tile(builder, operands, *shapes[case])
+        yield tile
+        tile.write()
 
 
 def _plain_product(widener: Callable[[ir.IRBuilder], _Widen]) -> Any:
@@ -125,32 +121,38 @@ def times_paged(builder: ir.IRBuilder, *values: Value) -> None:
     for tile in _each_shape(builder, operands, MAX_ROWS):
         with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(PAGE_SIZE)) as (first, index):
             page = builder.sext(builder.load(builder.gep(pages, [index])), I64)
-            count = vectors.call(builder, "llvm.smin.i64", I64, builder.sub(operands.depth, first), I64(PAGE_SIZE))
-            with cgutils.for_range(builder, count) as k:
-                line = tile.at(operands.panel, (page, page_stride), (k.index, LANES))
-                tile.add_line(builder.add(first, k.index), line, vectors.float16_widener(builder))
+            remaining = builder.sub(operands.depth, first)
+            # A whole page gets a loop of its own, whose length LLVM knows.
+            with builder.if_else(builder.icmp_signed(">=", remaining, I64(PAGE_SIZE))) as branches:
+                for branch, count in zip(branches, (I64(PAGE_SIZE), remaining), strict=True):
+                    with branch, cgutils.for_range(builder, count) as k:
+                        line = tile.at(operands.panel, (page, page_stride), (k.index, LANES))
+                        tile.add_line(builder.add(first, k.index), line, vectors.float16_widener(builder))
 
 
 def _packed_product(*, keeps_copy: bool) -> Any:
-    """Packed weights. One more argument: where to leave them as bfloat16 panels, if a copy is kept."""
+    """Packed weights. Two more arguments: their high bits, and where to leave bfloat16 panels if a copy is kept."""
 
     def emit(builder: ir.IRBuilder, *values: Value) -> None:
-        operands, unpacked = _Operands(*values[:-1]), values[-1]
+        operands, (high_plane, unpacked) = _Operands(*values[:-2]), values[-2:]
         unpack, widen = unpacker(builder), vectors.bfloat16_widener(builder)
         for tile in _each_shape(builder, operands, MAX_PACKED_ROWS):
-            with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(LINES_PER_GROUP)) as (first, index):
+            with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(LINES_PER_GROUP)) as (first, _):
+                tile.prefetch(first)
                 for pair in range(2):
-                    tile.prefetch(builder.add(first, I64(2 * pair)))
                     for panel in tile.panels:
-                        group = tile.at(operands.panel, (panel, operands.panel_stride), (index, WORDS_PER_GROUP))
-                        for line, bits in enumerate(unpack(group, pair), 2 * pair):
+                        lows = tile.at(operands.panel, (panel, operands.panel_stride), (first, LOW_WORDS))
+                        highs = tile.at(high_plane, (panel, operands.panel_stride), (first, HIGH_WORDS))
+                        if pair:
+                            vectors.emit_prefetch(builder, tile.at(highs, (PREFETCH_LINES, HIGH_WORDS)))
+                        for line, bits in enumerate(unpack(lows, highs, pair), 2 * pair):
                             k = builder.add(first, I64(line))
                             copy = tile.at(unpacked, (builder.mul(I64(panel), operands.depth), LANES), (k, LANES))
                             if keeps_copy:
                                 builder.store(bits, builder.bitcast(copy, SHORTS.as_pointer()), align=2)
                             tile.add(k, panel, widen(bits))
 
-    return primitive(types.void(*_OPERAND_TYPES, half_pointer))(emit)
+    return primitive(types.void(*_OPERAND_TYPES, half_pointer, half_pointer))(emit)
 
 
 times_packed, times_packed_and_unpack = _packed_product(keeps_copy=False), _packed_product(keeps_copy=True)
