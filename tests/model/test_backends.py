@@ -181,3 +181,6 @@ def test_cuda_decoding_in_padded_graphs(folder, dtype):
         ]
         wanted = torch.stack([expected[i][-left] for i in members])
         assert (run(decoder, *pieces) - wanted).norm() / wanted.norm() < (1e-4 if dtype == torch.float32 else 5e-2)
+    drafted = run(decoder, (sequences[0], Chunk(137, 140, tables[0], 3)), (sequences[2], Chunk(8, 9, tables[2])))
+    wanted = torch.cat([expected[0][-3:], expected[2][-1:]])
+    assert (drafted - wanted).norm() / wanted.norm() < (1e-4 if dtype == torch.float32 else 5e-2)

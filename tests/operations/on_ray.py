@@ -35,7 +35,7 @@ def cluster(model, store, home):
     with (home / "log").open("w") as log:
         process = subprocess.Popen([*command, "--cache-disk", "0"], stdout=log, stderr=log, env=environment(**quiet))
     try:
-        wait_for(lambda: "2 replicas" in (home / "log").read_text() or process.poll() is not None, 240)
+        wait_for(lambda: "2 replicas" in (home / "log").read_text() or process.poll() is not None, 100)
         assert process.poll() is None
         yield psutil.Process(process.pid)
         process.send_signal(signal.SIGTERM)

@@ -84,6 +84,7 @@ def worker_config(settings: Settings) -> WorkerConfig:
         threads=settings.threads,
         plain_torch=settings.plain_torch,
         random_weights=settings.random_weights,
+        quantize=settings.quantize,
         speculates=not settings.no_speculation,
         max_context=settings.max_context or model.max_context,
         cache=CacheConfig(

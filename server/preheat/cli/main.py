@@ -97,7 +97,9 @@ def usage(
 
 
 @app.command()
-@with_settings("model", "config", "revision", "rope_scaling", "device", "threads", "cache_device", "random_weights")
+@with_settings(
+    "model", "config", "revision", "rope_scaling", "device", "threads", "quantize", "cache_device", "random_weights"
+)
 def calibrate(
     settings: Settings,
     hourly_cost: Annotated[str, typer.Option(metavar="USD", help="What this hardware costs for an hour.")],

@@ -25,7 +25,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     if name == "model":
         declared = typer.Argument(help=explanation, metavar="MODEL")
     else:
-        metavar = next((label for kind, label in _METAVARS.items() if kind in kinds), "")
+        metavar = next((label for kind, label in _METAVARS.items() if kind in kinds), "" if bool in kinds else "TEXT")
         declared = typer.Option(flag_of(name), help=explanation, metavar=metavar)
     annotation: Any = Annotated[bool | None if bool in kinds else str | None, declared]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
@@ -78,6 +78,7 @@ class Settings(BaseSettings):
 
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1, mps, or another torch device.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads. By default, one for each usable core.")
+    quantize: Literal["int8"] | None = Field(None, description="int8 rounds the weights at load, for speed and memory.")
     cache_device: ByteSize | None = Field(None, description="The size of the KV cache on the device, such as 4GiB.")
     cache_ram: ByteSize | None = Field(None, description="The size of the cache in main memory, under a GPU.")
     cache_disk: ByteSize | None = Field(None, description="The size of the cache in the data folder. 0 turns it off.")

@@ -25,7 +25,9 @@ from preheat_model.weights import RandomWeights, StoredWeights, Weights
 
 def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
     model = config.model
-    backend = choose_backend(model, config.device, threads=config.threads, plain_torch=config.plain_torch)
+    backend = choose_backend(
+        model, config.device, threads=config.threads, plain_torch=config.plain_torch, quantize=config.quantize
+    )
     weights: Weights = RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint)
     weight_bytes = int(model.num_parameters * backend.bytes_per_weight)
     require_memory(weight_bytes, backend.free_bytes(), f"on {backend.device} for the model's weights")
@@ -51,7 +53,7 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
         dict.fromkeys(TIER_NAMES, 0) | {DEVICE: num_pages} | {t.name: t.store.capacity_pages for t in cache.tiers}
     )
     ready = Ready(
-        backend=backend.name,
+        backend=backend.name + f" with {config.quantize} weights" * bool(config.quantize),
         device=backend.describe_device(),
         max_context=max_context,
         bytes_per_token=bytes_per_token,
@@ -72,7 +74,7 @@ def model_key(backend: Backend, weights_digest: bytes) -> bytes:
     return digest_fields(
         weights=weights_digest,
         config=repr(backend.config),
-        quantization="none",
+        quantization=backend.quantization,
         dtype=str(backend.dtype),
         kv_layout=f"{backend.kv_dtype} in pages of {PAGE_SIZE}",
         backend=f"{backend.name} on {backend.device.type}",

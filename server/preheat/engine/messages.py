@@ -53,6 +53,7 @@ class WorkerConfig:
     threads: int | None = None
     plain_torch: bool = False
     random_weights: bool = False
+    quantize: Literal["int8"] | None = None
     speculates: bool = True
     cache: CacheConfig = field(default_factory=CacheConfig)
 

@@ -60,7 +60,7 @@ class CudaBackend(Backend):
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
         count = len(token_ids)
         sizes = [size for size in self._replays if size >= count]
-        if sizes and count == len(batch.page_table) == len(batch.logit_rows):
+        if sizes and count == len(batch.logit_rows):  # decoding, with or without drafts
             self._decode_inputs.fill(batch, token_ids, self.upload)
             self._replays[min(sizes)]()
             return self._logits[:count]

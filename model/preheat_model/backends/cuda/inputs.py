@@ -61,9 +61,11 @@ class DecodeInputs:
         return Inputs(self._token_ids[:size], self._positions[:size], self._slots[:size], self._page_table, tiles, None)
 
     def fill(self, batch: Batch, token_ids: Tensor, upload: Upload) -> None:
-        count, num_pages = batch.page_table.shape
+        """A drafted token runs as a sequence of its own. A layer stores all its KV before it attends, so that works."""
+        page_table = batch.page_table.repeat(np.diff(batch.chunk_starts), axis=0)
+        count, num_pages = page_table.shape
         self._token_ids[:count] = token_ids
-        self._page_table[:count, :num_pages] = upload(batch.page_table)
+        self._page_table[:count, :num_pages] = upload(page_table)
         for target, values, filler in (
             (self._positions, batch.positions, 0),
             (self._slots, batch.slots, self._spare_slot),

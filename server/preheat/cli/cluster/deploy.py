@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import secrets
 import signal
 import tempfile
 import threading
@@ -56,6 +57,7 @@ def _connected(address: str | None) -> Iterator[Any]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read on import: use loopback, and probe no address
+        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     try:
         import ray.serve
     except ImportError:
