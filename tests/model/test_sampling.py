@@ -11,7 +11,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preheat_model.sampling.candidates import Candidates, best_of
+from preheat_model.sampling import sampler
+from preheat_model.sampling.arrays import DeviceArrays, HostArrays
+from preheat_model.sampling.candidates import Candidates
 from preheat_model.sampling.params import DEFAULT_ORDER, Draw, Dry, SamplingParams
 from preheat_model.sampling.sampler import run_stages, sample
 from tests.support import scalar_samplers
@@ -45,6 +47,14 @@ SETTINGS = {
 }
 
 
+@pytest.fixture(scope="module", params=[HostArrays(), DeviceArrays(upload)], ids=["NumPy", "torch"], autouse=True)
+def ops(request):
+    """Every test also runs on torch, as it would on a GPU."""
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        patch.setattr(sampler, "arrays_for", lambda *_: request.param)
+        yield request.param
+
+
 @st.composite
 def mixtures(choose):
     """A few samplers, in any order."""
@@ -71,11 +81,10 @@ def tokens(logits, draws, masks={}):  # noqa: B006
 
 
 def distribution(logits, one_draw):
-    candidates = Candidates(logits[None].clone(), [one_draw], upload)
+    ops = sampler.arrays_for(logits, upload)
+    candidates = Candidates(ops.view(logits[None].clone()), [one_draw], ops)
     run_stages(candidates, one_draw.params.plan, [None])
-    if candidates.token_ids is None:
-        return candidates.probabilities[0]
-    return torch.zeros_like(logits).scatter(0, candidates.token_ids[0], candidates.probabilities[0])
+    return torch.as_tensor(candidates.chances_of(0, ops.upload(np.arange(len(logits)))))
 
 
 def defined_distribution(logits, one_draw, stages):
@@ -237,9 +246,11 @@ def test_a_greedy_draw_after_xtc_takes_the_best_of_what_is_left():
     assert tokens(torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log(), [draw(params)]) == [2]
 
 
-def test_the_quick_top_k_is_torchs():
+def test_the_quick_selections_are_torchs(ops):
     logits = random_logits(3, 49_152)
-    assert all(map(torch.equal, best_of(logits, 64), logits.topk(64)))
+    assert ops.best_columns(ops.view(logits), 64).tolist() == logits.topk(64).indices.tolist()
+    for values in (logits, logits.round(), logits.clamp(min=6)):
+        assert ops.best_values(ops.view(values), 512).tolist() == values.topk(512).values.tolist()
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-40, 1e-5, 1e-4])

@@ -1,1 +1,1 @@
-"""From logits to tokens: grammars, penalties, filters and the draw, written once in torch for every device."""
+"""From logits to tokens: grammars, penalties, filters and the draw, written once for every device."""

@@ -1,21 +1,21 @@
 """The stages that change single logits, by token id."""
 
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
 
+from preheat_model.sampling.arrays import Array
 from preheat_model.sampling.candidates import Candidates
 from preheat_model.sampling.grammar import Mask
 from preheat_model.sampling.params import Draw, Dry
 
 _LARGEST = 1e30  # leaves room for a division by the lowest temperature
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_OFFSETS_BY_OCTET = np.where(_BITS, 0, -np.inf).astype(np.float32)  # [256, 8]
 
-Change = tuple[Sequence[int] | NDArray[Any], ArrayLike]
+Change = tuple[Sequence[int], float | Sequence[float]]
 """Token ids, and one amount for all of them or one for each."""
 
 
@@ -31,15 +31,15 @@ def penalties(tokens: Candidates) -> None:
         params = draw.params
         if not (params.presence_penalty or params.frequency_penalty):
             return None
-        seen, counts = np.unique(draw.output, return_counts=True)
-        return seen, -params.presence_penalty - params.frequency_penalty * counts
+        counts = Counter(draw.output)
+        return list(counts), [-params.presence_penalty - params.frequency_penalty * count for count in counts.values()]
 
     _apply(tokens, map(repetition, tokens.draws), _scale_down)
-    _apply(tokens, map(presence_and_frequency, tokens.draws), torch.add)
+    _apply(tokens, map(presence_and_frequency, tokens.draws), operator.add)
 
 
-def _scale_down(logits: Tensor, divisors: Tensor) -> Tensor:
-    return (logits / divisors).clamp_(max=_LARGEST).where(logits > 0, logits * divisors)
+def _scale_down(logits: Array, divisors: Array) -> Array:
+    return (logits / divisors).clip(0, _LARGEST) + (logits * divisors).clip(max=0)
 
 
 def dry(tokens: Candidates) -> None:
@@ -50,7 +50,7 @@ def dry(tokens: Candidates) -> None:
         powers = (settings.base ** (length - settings.allowed_length) for length in lengths.values())
         return list(lengths), [-min(settings.multiplier * power, _LARGEST) for power in powers]
 
-    _apply(tokens, map(change, tokens.draws), torch.add)
+    _apply(tokens, map(change, tokens.draws), operator.add)
 
 
 def repeat_lengths(history: Sequence[int], settings: Dry) -> dict[int, int]:
@@ -61,7 +61,7 @@ def repeat_lengths(history: Sequence[int], settings: Dry) -> dict[int, int]:
     lengths: dict[int, int] = {}
     if reach <= settings.allowed_length:
         return lengths
-    ends = np.flatnonzero(np.asarray(history)[:-1] == history[-1])[::-1][: settings.max_occurrences]
+    ends = (np.asarray(history)[:-1] == history[-1]).nonzero()[0][::-1][: settings.max_occurrences]
     for end in ends.tolist():
         length = 1
         while length <= min(end, reach) and history[-1 - length] == history[end - length]:
@@ -89,34 +89,25 @@ def restrict(tokens: Candidates, masks: Sequence[Mask | None]) -> None:
                 return None
         return banned, -np.inf
 
-    _apply(tokens, map(bias, tokens.draws), torch.add)
-    _apply(tokens, map(ban, tokens.draws, masks), torch.add)
+    if any(draw.params.logit_bias or draw.banned for draw in tokens.draws):
+        _apply(tokens, map(bias, tokens.draws), operator.add)
+        _apply(tokens, map(ban, tokens.draws, masks), operator.add)
     if size := next((len(mask) for mask in masks if mask is not None), 0):
         octets = np.stack([np.full(size, 255, np.uint8) if mask is None else mask for mask in masks])
-        logits = tokens.logits
-        offsets = _offsets_by_octet(logits.device).index_select(0, tokens.upload(octets).flatten().int())
-        tokens.logits = logits.add_(offsets.view(len(masks), -1)[:, : logits.shape[1]])
+        offsets = tokens.ops.look_up(tokens.ops.upload(_OFFSETS_BY_OCTET), tokens.ops.upload(octets))
+        tokens.logits += offsets.reshape(len(masks), -1)[:, : tokens.logits.shape[1]]
 
 
-@cache
-def _offsets_by_octet(device: torch.device) -> Tensor:
-    """[256, 8]: zero for each bit that is set, and minus infinity for the others."""
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return torch.tensor(np.where(bits, 0, -np.inf), dtype=torch.float32, device=device)
-
-
-def _apply(tokens: Candidates, changes: Iterable[Change | None], combine: Callable[[Tensor, Tensor], Tensor]) -> None:
+def _apply(tokens: Candidates, changes: Iterable[Change | None], combine: Callable[[Array, Array], Array]) -> None:
     """One change for each draw. A token that it names twice is changed once."""
     given = [(row, *change) for row, change in enumerate(changes) if change and len(change[0])]
     if not given:
         return
-    logits = tokens.logits.contiguous()
-    places: NDArray[Any] = np.empty(sum(len(token_ids) for _, token_ids, _ in given), np.int64)
-    amounts, start = np.empty(len(places), np.float32), 0
+    size, start = sum(len(token_ids) for _, token_ids, _ in given), 0
+    places, amounts = np.empty((2, size), np.int64), np.empty(size, np.float32)
     for row, token_ids, amount in given:
         stop = start + len(token_ids)
-        places[start:stop], amounts[start:stop] = token_ids, amount
-        places[start:stop] += row * logits.shape[1]
-        start = stop
-    indices = tokens.upload(places)
-    tokens.logits = logits.put_(indices, combine(logits.take(indices), tokens.upload(amounts)))
+        places[0, start:stop], places[1, start:stop], amounts[start:stop], start = row, token_ids, amount, stop
+    logits, (rows, columns) = tokens.logits, tokens.ops.upload(places)
+    logits[rows, columns] = combine(logits[rows, columns], tokens.ops.upload(amounts))
+    tokens.logits = logits

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from preheat_model.backends.base import Upload
 from preheat_model.sampling import filters, penalties
-from preheat_model.sampling.candidates import Candidates, best_column, best_of
+from preheat_model.sampling.arrays import Array, DeviceArrays, arrays_for
+from preheat_model.sampling.candidates import Candidates, total
 from preheat_model.sampling.grammar import Mask
 from preheat_model.sampling.params import (
     DEFAULT_ORDER,
@@ -24,7 +24,7 @@ from preheat_model.sampling.params import (
     Sample,
 )
 
-_BLOCK = 128
+_GROUP = 64
 _STAGES: dict[str, Callable[[Candidates], None]] = {
     stage: getattr(penalties if stage in PENALTY_STAGES else filters, stage) for stage in DEFAULT_ORDER
 }
@@ -33,12 +33,16 @@ _STAGES: dict[str, Callable[[Candidates], None]] = {
 class Samples:
     """Results that may still be on their way from the device. `token_ids` can feed the next step meanwhile."""
 
-    def __init__(self, draws: Sequence[Draw], token_ids: Tensor, figures: Sequence[Tensor]) -> None:
-        self.token_ids, self._draws = token_ids, draws
+    def __init__(self, draws: Sequence[Draw], token_ids: Array, figures: Sequence[Array]) -> None:
+        self._token_ids, self._draws = token_ids, draws
         self._results, self._arrived = [token_ids, *figures], None
-        if token_ids.is_cuda:
+        if isinstance(token_ids, Tensor) and token_ids.is_cuda:
             self._results = [tensor.to("cpu", non_blocking=True) for tensor in self._results]
             self._arrived = torch.cuda.current_stream().record_event()
+
+    @property
+    def token_ids(self) -> Tensor:
+        return torch.as_tensor(self._token_ids)
 
     def read(self) -> list[Sample]:
         if self._arrived:
@@ -60,16 +64,14 @@ class Samples:
 class _Scores:
     """The logprobs of the rows that ask for them, taken before any stage changes the logits."""
 
-    def __init__(self, logits: Tensor, draws: Sequence[Draw], upload: Upload) -> None:
-        self._rows, self._upload = (
-            [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None],
-            upload,
-        )
-        self._logprobs = _rows_of(logits, self._rows, upload).log_softmax(1)
-        self._top, self._top_ids = best_of(self._logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
-        self._chances = torch.zeros_like(self._top)
+    def __init__(self, logits: Array, draws: Sequence[Draw], ops: DeviceArrays) -> None:
+        self._rows, self._ops = [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None], ops
+        self._logprobs = ops.log_softmax(_rows_of(logits, self._rows, ops))
+        self._top_ids = ops.best_columns(self._logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
+        self._top = ops.gather(self._logprobs, self._top_ids)
+        self._chances = ops.xp.zeros_like(self._top)
 
-    def note_chances(self, rows: list[int], tokens: Candidates, certain_ids: Tensor | None) -> None:
+    def note_chances(self, rows: list[int], tokens: Candidates, certain_ids: Array) -> None:
         for index, (row, draw) in enumerate(zip(rows, tokens.draws, strict=True)):
             if draw.params.reports_chances and row in self._rows:
                 top_ids = self._top_ids[place := self._rows.index(row)]
@@ -77,30 +79,33 @@ class _Scores:
                     top_ids == certain_ids[row] if certain_ids is not None else tokens.chances_of(index, top_ids)
                 )
 
-    def figures(self, token_ids: Tensor) -> list[Tensor]:
-        drawn = self._logprobs.gather(1, _rows_of(token_ids, self._rows, self._upload)[:, None])[:, 0]
+    def figures(self, token_ids: Array) -> list[Array]:
+        drawn = self._ops.gather(self._logprobs, _rows_of(token_ids, self._rows, self._ops)[:, None])[:, 0]
         return [drawn, self._top, self._top_ids, self._chances]
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], upload: Upload, masks: Mapping[int, Mask] = {}) -> Samples:
-    """`logits` is [draws, vocabulary] in float32, and is overwritten. `masks` has the rows under a grammar."""
-    peaks = logits.amax(1)  # a NaN wins, so the peak shows it
-    scores = _Scores(logits, draws, upload) if any(draw.params.top_logprobs is not None for draw in draws) else None
+@np.errstate(all="ignore")  # infinities are meant, and a NaN is reported through the peak
+def sample(tensor: Tensor, draws: Sequence[Draw], upload: Upload, masks: Mapping[int, Mask] = {}) -> Samples:
+    """The logits are [draws, vocabulary] in float32, and are overwritten. `masks` has the rows under a grammar."""
+    ops = arrays_for(tensor, upload)
+    logits = ops.view(tensor)
+    peaks = ops.highest(logits)[:, 0]
+    scores = _Scores(logits, draws, ops) if any(draw.params.top_logprobs is not None for draw in draws) else None
 
     groups = defaultdict[Plan, list[int]](list)
     for row, draw in enumerate(draws):
         if draw.forced is None:
             groups[draw.params.plan].append(row)
-    token_ids = upload(np.array([draw.forced or 0 for draw in draws]))
-    chances = torch.zeros_like(peaks)  # of the drawn tokens, where Mirostat needs them
+    token_ids = ops.upload(np.array([draw.forced or 0 for draw in draws]))
+    chances = peaks * 0  # of the drawn tokens, where Mirostat needs them
     for plan, rows in groups.items():
-        tokens = Candidates(_rows_of(logits, rows, upload), [draws[row] for row in rows], upload)
+        tokens = Candidates(_rows_of(logits, rows, ops), [draws[row] for row in rows], ops)
         run_stages(tokens, plan, [masks.get(row) for row in rows])
-        columns = (best_column(tokens.logits) if plan.is_greedy else _draw(tokens))[:, None]
-        places = slice(None) if len(rows) == len(draws) else upload(np.array(rows))
-        token_ids[places] = (columns if tokens.token_ids is None else tokens.token_ids.gather(1, columns))[:, 0]
+        columns = tokens.logits.argmax(1)[:, None] if plan.is_greedy else _draw(tokens)
+        places = slice(None) if len(rows) == len(draws) else ops.upload(np.array(rows))
+        token_ids[places] = (columns if tokens.token_ids is None else ops.gather(tokens.token_ids, columns))[:, 0]
         if "mirostat" in plan.stages:
-            chances[places] = tokens.probabilities.gather(1, columns)[:, 0]
+            chances[places] = ops.gather(tokens.probabilities, columns)[:, 0]
         if scores:
             scores.note_chances(rows, tokens, token_ids if plan.is_greedy else None)
     return Samples(draws, token_ids, [peaks, chances, *(scores.figures(token_ids) if scores else ())])
@@ -116,26 +121,23 @@ def run_stages(tokens: Candidates, plan: Plan, masks: Sequence[Mask | None]) -> 
         _STAGES[stage](tokens)
 
 
-def _rows_of(tensor: Tensor, rows: list[int], upload: Upload) -> Tensor:
-    return tensor if len(rows) == len(tensor) else tensor.index_select(0, upload(np.array(rows)))
+def _rows_of(values: Array, rows: list[int], ops: DeviceArrays) -> Array:
+    return values if len(rows) == len(values) else values[ops.upload(np.array(rows))]
 
 
-def _draw(tokens: Candidates) -> Tensor:
-    """A block of tokens first, then a token in it, which spares a running sum over the whole vocabulary."""
-    weights, random_bits = tokens.weights, tokens.upload(np.array([draw.random_bits() for draw in tokens.draws]))
-    num_rows, width = weights.shape
-    if width <= 2 * _BLOCK:
-        return _pick(weights, random_bits[:, :1])[:, 0]
-    if excess := -width % _BLOCK:
-        weights = functional.pad(weights, (0, excess))
-    blocks = weights.view(num_rows, -1, _BLOCK)
-    block = _pick(blocks.sum(2), random_bits[:, :1])
-    inside = _pick(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], random_bits[:, 1:])
-    return (block * _BLOCK + inside)[:, 0].clamp_(max=width - 1)
+def _draw(tokens: Candidates) -> Array:
+    """A group of tokens first, then a token in it, which spares a running sum over the whole vocabulary."""
+    ops, weights = tokens.ops, tokens.weights
+    random_bits, (num_rows, width) = ops.upload(np.array([draw.random_bits() for draw in tokens.draws])), weights.shape
+    group_size = math.gcd(width, _GROUP) if width > 4 * _GROUP else 1
+    if group_size == 1:
+        return _pick(ops, weights, random_bits[:, :1])
+    group = _pick(ops, weights.reshape(num_rows, group_size, -1).sum(1), random_bits[:, :1])
+    members = group + ops.upload(np.arange(0, width, width // group_size))
+    return ops.gather(members, _pick(ops, ops.gather(weights, members), random_bits[:, 1:]))
 
 
-def _pick(weights: Tensor, random_bits: Tensor) -> Tensor:
+def _pick(ops: DeviceArrays, weights: Array, random_bits: Array) -> Array:
     """Inverts the cumulative weights. Integers sum exactly on any device, so a weight of zero is never drawn."""
-    cumulative = (weights / weights.sum(1, keepdim=True)).mul_(2.0 ** (62 - DRAW_BITS)).long().cumsum_(1)
-    targets = cumulative[:, -1:] * random_bits >> DRAW_BITS
-    return torch.searchsorted(cumulative, targets, right=True).clamp_(max=weights.shape[1] - 1)  # NaN lands anywhere
+    cumulative = ops.whole_numbers(weights / total(weights) * 2.0 ** (62 - DRAW_BITS)).cumsum(1)
+    return total(cumulative[:, :-1] <= cumulative[:, -1:] * random_bits >> DRAW_BITS)
