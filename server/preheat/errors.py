@@ -23,6 +23,10 @@ class RequestError(PreheatError):
         super().__init__(message)
         self.param, self.code, self.headers = param, code, dict(headers or {})
 
+    @property
+    def is_our_fault(self) -> bool:
+        return self.status >= 500
+
 
 class ContextLengthError(RequestError):
     def __init__(self, cause: PromptTooLongError, max_context: int, param: str) -> None:

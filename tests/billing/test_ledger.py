@@ -120,6 +120,7 @@ def test_the_key_commands(tmp_path):
         (["keys", "create", "b", "--budget", "1,5"], "--budget: must be a number"),
         (["keys", "update", "app", "--tpm", "0"], "--tpm: must be a whole number"),
         (["keys", "revoke", "absent"], "There is no key 'absent'"),
+        (["keys", "revoke", "\udcff"], "There is no key '?'"),
         (["usage", "--by", "colour"], "--by: cannot group by 'colour'"),
         (["usage", "--database-url", "mysql://a:s3cret@b/c"], "--database-url must look like"),
     ],
@@ -129,3 +130,8 @@ def test_mistakes_are_named(tmp_path, arguments, message):
     store = Store(tmp_path)
     store.add_key("app")
     assert message in store.run(*arguments, status=1)
+
+
+def test_a_database_that_cannot_hold_every_name_is_refused(postgres, tmp_path):
+    store = Store(tmp_path, postgres.new_database("ENCODING 'LATIN1' TEMPLATE template0"))
+    assert "It must be UTF8" in store.run("keys", "create", "app", status=1)

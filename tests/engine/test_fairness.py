@@ -62,3 +62,18 @@ def test_a_tenant_that_has_gone_quiet_gives_up_its_share():
     for seed in range(1, 13):
         world.run(text(150, seed), 1, scope=FLOODER)
     assert world.run(text(160), 1, scope=QUIET) == 0
+
+
+def test_a_prompt_that_must_spare_anothers_cache_does_not_hold_up_a_third_tenant():
+    world, busy = Simulation(300, max_sequences=8), Scope("busy")
+    world.run(text(1600), 1, scope=QUIET)
+    world.submit(text(16, 1), 200, scope=FLOODER)
+    for seed in range(2, 6):
+        world.submit(text(16, seed), 100, scope=busy)
+    world.step()
+    large, small = world.submit(text(3200, 6), 1, scope=FLOODER), world.submit(text(4, 7), 1, scope=busy)
+    for _ in range(20):
+        world.step()
+    assert world.finished & {(small, 0), (large, 0)} == {(small, 0)}
+    world.drain()
+    assert (large, 0) in world.finished

@@ -8,6 +8,7 @@ from preheat.cache.keys import Scope, Selection, digest_fields, root_key
 from preheat.cache.stores.disk import DiskSettings
 from preheat.engine.budget import BUSY_STEP_SECONDS, PrefillBudget
 from preheat.engine.messages import Erase, LookUp, Pin
+from preheat_model.sampling.params import Logprobs
 from tests.support.simulation import POISON, STOP, Simulation, digests, expected_output, text
 
 
@@ -219,7 +220,9 @@ def test_each_prompt_token_is_scored_once_whatever_is_cached_or_preempted(overla
         world.submit(text(14, seed), 40)
     scorers = [world.submit(prompt, max_tokens, n=2, prompt_logprobs=0) for max_tokens in (3, 0)]
     world.drain()
-    expected = [(digest, [(token, 0)]) for digest, token in zip(digests(Scope(), prompt), prompt[1:], strict=False)]
+    expected = [
+        Logprobs(digest, [(token, 0)]) for digest, token in zip(digests(Scope(), prompt), prompt[1:], strict=False)
+    ]
     assert [(world.cached[job_id], world.scores[job_id]) for job_id in scorers] == [(0, expected)] * 2
     assert world.outputs[scorers[0], 1] == expected_output(world.jobs[scorers[0]], 1)
     assert bool(world.num_preemptions) == (num_pages == 14)

@@ -8,6 +8,7 @@ import sys
 import openai
 import pytest
 
+from preheat.chat.shared_state import ErasureBoard
 from preheat.cli.cluster.affinity import affinity_of
 from tests.support.live import LiveServer, cached, user, wait_for
 from tests.support.storage import Store
@@ -36,6 +37,14 @@ def test_plain_servers_share_pins_responses_and_erasures(tiny_folder, postgres, 
         assert cached(second.ask(TEXT)) == 0
         with pytest.raises(openai.NotFoundError):
             second.client.responses.retrieve(response.id)
+
+
+def test_a_restart_does_not_repeat_the_servers_own_erasure(tiny_folder, postgres, tmp_path):
+    store = Store(tmp_path, postgres.new_database())
+    with LiveServer(tiny_folder, *store.flags) as live:
+        live.http.delete("/v1/cache").raise_for_status()
+        wait_for((tmp_path / "erasures-done").exists)
+    assert ErasureBoard(store.database).undone() == []
 
 
 def test_all_turns_of_a_conversation_have_one_affinity():

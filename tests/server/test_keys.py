@@ -157,7 +157,8 @@ def test_request_and_token_rates(office):
 
     office.using("few tokens", tokens_per_minute=60)
     assert [ask().status_code, ask().status_code] == [200, 429]
-    assert ask(TEXT).headers["x-should-retry"] == "false"
+    hopeless = ask(TEXT).headers
+    assert (hopeless["x-should-retry"], hopeless.get("retry-after")) == ("false", None)
 
 
 def test_cors_is_for_the_listed_origins(office):
@@ -214,3 +215,16 @@ def test_calibration_writes_a_price_file_that_adds_up(tiny_folder, tmp_path):
     assert [dollars(prices.input) * computed, dollars(prices.output) * output] == pytest.approx(
         [360 / 3600] * 2, rel=0.02
     )
+
+
+def test_output_before_a_grammar_breaks_down_is_billed(office):
+    office.using("dead end")
+    reply = office.http.post(
+        "/v1/completions",
+        json={"prompt": "Hi", "guided_regex": "[a-z]{40}!{5000}", "max_tokens": 99, "stream": True},
+    )
+    assert "more than 4,096 bytes" in reply.text
+    wait_for(lambda: office.store.usage("request", key="dead end"))
+    (row,) = office.store.usage("request", key="dead end")
+    assert row["outcome"] == "cancelled"
+    assert row["output_tokens"] > 1

@@ -188,3 +188,12 @@ def test_errors_have_anthropics_shape(server, fields, message):
 def test_the_model_is_listed(server):
     (model,) = server.anthropic.models.list()
     assert anthropic.types.ModelInfo.model_validate(model.model_dump()).display_name == SMOL
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [('{"city": "Os\nlo"}', {"city": "Os\nlo"}), ('{"city": True}', {"invalid_json": '{"city": True}'})],
+)
+def test_arguments_that_are_not_json_are_not_lost(puppet, written, expected):
+    puppet.will_say(OSLO.replace('{"city": "Oslo"}', written))
+    assert create(puppet, tools=TOOLS).content[0].input == expected

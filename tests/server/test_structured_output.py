@@ -176,3 +176,13 @@ def test_the_least_length_bans_and_stop_tokens(server):
     assert server.ask("Hi", logit_bias={"2": 100}, min_tokens=5).usage.completion_tokens == 6
     assert server.ask("Hi", logit_bias=[[100, 100]], stop_token_ids=[100]).usage.completion_tokens == 1
     assert content(server.ask("Hi", logit_bias={"100": 100, "101": 90}, custom_token_bans="100")) == "u" * 12
+
+
+def test_fixed_text_has_a_limit(server):
+    assert content(server.ask("Hi", guided_choice=["hello " * 600], max_tokens=2)).startswith("hello")
+    with pytest.raises(openai.BadRequestError, match="more than 4,096 bytes"):
+        server.ask("Hi", guided_choice=["hello " * 700], max_tokens=2)
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    assert len({content(server.ask("Hi", seed=-1, temperature=2, top_p=1, max_tokens=16)) for _ in range(3)}) > 1

@@ -217,3 +217,9 @@ def test_a_final_message_is_continued(server, puppet):
 
 def test_tools_reach_a_template_that_has_none(server):
     assert server.ask("Hi", tools=[{"type": "function", "function": CLOCK}]).usage.prompt_breakdown["tools"] > 20
+
+
+def test_a_forced_call_that_is_cut_short_is_never_text(puppet):
+    reply = puppet.will_say(OSLO).ask(tools=TOOLS, tool_choice="required", max_tokens=4)
+    assert (calls(reply), reply.choices[0].finish_reason) == ([], "length")
+    assert not reply.choices[0].message.content

@@ -170,7 +170,7 @@ class Simulation:
         sampling = SamplingParams(presence_penalty=penalty)
         fields |= {"num_choices": n, "scope": scope, "stop_token_ids": frozenset(stops)}
         self.jobs.append(Job(prompt=array("i", prompt), max_tokens=max_tokens, sampling=sampling, **fields))
-        self.tell(Submit(len(self.jobs) - 1, self.jobs[-1]))
+        self.tell(Submit({len(self.jobs) - 1: self.jobs[-1]}))
         return len(self.jobs) - 1
 
     def cancel(self, job_id, choice=None):

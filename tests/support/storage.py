@@ -42,10 +42,10 @@ class Postgres:
     def stop(self):
         self._run("pg_ctl", "stop", "--mode=immediate")
 
-    def new_database(self):
+    def new_database(self, options=""):
         name = f"test_{next(self._numbers)}"
         with psycopg.connect(host=self._folder, user="preheat", dbname="postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return f"postgresql://preheat:s3cret@/{name}?host={self._folder}"
 
     def _run(self, program, *arguments):

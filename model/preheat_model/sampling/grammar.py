@@ -15,6 +15,7 @@ Mask = NDArray[np.uint8]
 """One bit for each token, the lowest bit first."""
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_MAX_FORCED_BYTES = 4096  # every mask tokenizes all the text that must follow, and everyone's step waits for that
 
 
 def check_grammar(grammar: str) -> None:
@@ -30,6 +31,7 @@ class Matcher:
         self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
         self._vocabulary, self._stop_token_ids = vocabulary, stop_token_ids
         self._consumed = array("i")
+        self._refusals: list[GrammarError] = []  # shared with its copies, so that only one of them has to find out
 
     def copy(self) -> "Matcher":
         twin = copy.copy(self)
@@ -38,10 +40,12 @@ class Matcher:
 
     @property
     def failure(self) -> GrammarError | None:
-        return GrammarError(self._matcher.get_error()) if self._matcher.is_error() else None
+        return GrammarError(self._matcher.get_error()) if self._matcher.is_error() else next(iter(self._refusals), None)
 
     def mask_after(self, output: "array[int]") -> Mask:
         self._move_to(output)
+        if self._forces_too_much():
+            return np.full((self._vocabulary.vocab_size + 31) // 32 * 4, 0xFF, np.uint8)
         mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8)
         if self._matcher.is_accepting():  # llguidance knows only one of the tokens that end a reply
             for token_id in self._stop_token_ids:
@@ -52,11 +56,16 @@ class Matcher:
 
     def forced_after(self, output: "array[int]") -> "array[int]":
         self._move_to(output)
-        return array("i", self._matcher.compute_ff_tokens())
+        return array("i", () if self._forces_too_much() else self._matcher.compute_ff_tokens())
 
     def count_allowed(self, output: "array[int]", following: "array[int]") -> int:
         self._move_to(output)
         return self._matcher.validate_tokens(following.tolist())
+
+    def _forces_too_much(self) -> bool:
+        if not self._refusals and len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+            self._refusals.append(GrammarError(f"it dictates more than {_MAX_FORCED_BYTES:,} bytes in a row"))
+        return bool(self._refusals)
 
     def _mend_forced(self, mask: Mask) -> None:
         """Text that must follow is tokenized, which can change it: `<|im_end|>` would become that token."""
@@ -92,6 +101,6 @@ class GrammarCompiler:
             raise GrammarError(self._obstacle)
         matcher = Matcher(self._vocabulary, grammar, stop_token_ids)
         matcher.mask_after(array("i"))
-        if matcher.failure:
-            raise matcher.failure
+        if failure := matcher.failure:
+            raise failure
         return matcher

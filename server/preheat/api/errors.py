@@ -27,12 +27,12 @@ _HEADERS = {
 
 
 def openai_error(error: RequestError) -> Json:
-    kind = _TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    kind = _TYPES.get(error.status, "server_error" if error.is_our_fault else "invalid_request_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 def anthropic_error(error: RequestError) -> Json:
-    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+    kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.is_our_fault else "invalid_request_error")
     message = str(error)
     if isinstance(error, ContextLengthError):  # coding agents shorten their history when they read this
         message = f"prompt is too long: {error.num_tokens} tokens > {error.max_context - 1} maximum"
@@ -46,8 +46,7 @@ def error_response(error: RequestError, scope: Scope) -> Response:
             "The server cannot use its storage just now. Try again shortly.", code="storage_unavailable"
         )
     is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    usual = {} if "x-should-retry" in error.headers else _HEADERS.get(error.status, {})
     return json_response(
-        (anthropic_error if is_anthropic else openai_error)(error),
-        error.status,
-        _HEADERS.get(error.status, {}) | error.headers,
+        (anthropic_error if is_anthropic else openai_error)(error), error.status, usual | error.headers
     )

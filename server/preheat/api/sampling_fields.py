@@ -142,6 +142,11 @@ class SamplingFields(WireModel):
             raise ValueError("only Mirostat 2 is supported")
         return version
 
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_random(cls, seed: int) -> int | None:
+        return None if seed == -1 else seed
+
     def sampling_options(self, top_logprobs: int | None) -> Json:
         """The fields of a `ChatRequest` that follow from these."""
         sampling = {name: value for name in _PASSED_ON if (value := getattr(self, name)) is not None} | {

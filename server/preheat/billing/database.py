@@ -69,12 +69,16 @@ class Database:
             return self._engine
 
     def _postgres_engine(self) -> sa.Engine:
+        arguments = _POSTGRES_TIMEOUTS | {"client_encoding": "utf8"}
         try:
-            return sa.create_engine(
-                self._url, connect_args=_POSTGRES_TIMEOUTS, pool_pre_ping=True, hide_parameters=True
-            )
+            engine = sa.create_engine(self._url, connect_args=arguments, pool_pre_ping=True, hide_parameters=True)
         except ImportError:
             raise SettingsError('PostgreSQL needs its driver: pip install ".[postgres]"') from None
+        with engine.connect() as connection:
+            encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
+        if encoding != "UTF8":  # a row that cannot be written would hold up the ledger
+            raise StorageError(f"The encoding of {self} is {encoding}. It must be UTF8.")
+        return engine
 
     def _sqlite_engine(self) -> sa.Engine:
         self.data_dir.mkdir(0o700, parents=True, exist_ok=True)

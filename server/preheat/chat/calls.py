@@ -1,8 +1,11 @@
 """Finds tool calls in an answer's text as it comes, and passes their arguments on while they are being written."""
 
+import contextlib
+import json
 import re
 from collections.abc import Collection, Iterator
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -25,6 +28,23 @@ class CallSyntax(NamedTuple):
     opener: Literal["token", "text", "brace"]
     """A call starts with the token `<tool_call>`, with that text, or with no more than its JSON."""
     may_follow_text: bool
+    is_required: bool = False
+    """Then what is not a call can only be the start of one, cut short, and is dropped."""
+
+
+def read_arguments(text: str, *, keeps_cut_string: bool = False) -> dict[str, Any] | None:
+    """As far as they go. A line break in a string, which models often leave unescaped, is let through."""
+    as_far_as_it_goes = partial(from_json, allow_partial="trailing-strings" if keeps_cut_string else True)
+    for parse in (as_far_as_it_goes, _parse_leniently):
+        with contextlib.suppress(ValueError, RecursionError):
+            return dict(parse(text or "{}"))
+    return None
+
+
+def _parse_leniently(text: str) -> Any:
+    value = json.loads(text, strict=False)
+    to_json(value)  # which refuses a lone surrogate
+    return value
 
 
 class _Call:
@@ -81,7 +101,11 @@ class CallReader:
     def flush(self) -> Iterator[Found]:
         if self._call:
             yield from self._end_call(self._call)
-        if self._held and not (self._follows_call and CALL_CLOSING.startswith(self._held)):
+        if (
+            self._held
+            and not self._syntax.is_required
+            and not (self._follows_call and CALL_CLOSING.startswith(self._held))
+        ):
             yield self._text(self._held)
 
     @property
@@ -157,7 +181,8 @@ class CallReader:
         if not call.has_name:
             written = "".join(call.written)
             if not (parsed := self._parse(written)):
-                yield self._text(call.lead + written)
+                if not self._syntax.is_required:
+                    yield self._text(call.lead + written)
                 return
             yield from parsed
         self._follows_call = True

@@ -70,8 +70,8 @@ class Completion:
         while self._num_unfinished:
             try:
                 events = await self.ticket.next_events()
-            except RequestError:
-                self._has_failed = True
+            except RequestError as error:
+                self._has_failed = error.is_our_fault
                 raise
             deltas: dict[int, Delta] = {}
             for event in events:
@@ -98,7 +98,7 @@ class Completion:
         return await asyncio.shield(self._settling)
 
     def close(self) -> None:
-        """Stop any work that remains, and bill what was used. A failure costs nothing."""
+        """Stop any work that remains, and bill what was used. A failure of ours costs nothing."""
         if self._settling is None:
             outcome: Outcome = "failed" if self._has_failed else "cancelled" if self._num_unfinished else "completed"
             self._settling = asyncio.create_task(self._settle(outcome))

@@ -121,6 +121,7 @@ class Preparer:
             names,
             opener="brace" if is_bare else "token" if model.call_tags else "text",
             may_follow_text=not (is_bare or request.answer_format),
+            is_required=request.tool_use.mode == "required",
         )
         is_single = not request.tool_use.is_parallel
         return replace(

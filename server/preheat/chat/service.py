@@ -120,7 +120,8 @@ class ChatService:
         while self._board:
             with contextlib.suppress(RequestError):  # the database or the worker is down, so it is tried again
                 for number, selection in await asyncio.to_thread(self._board.undone):
-                    await self._erase_here(selection)
+                    if selection:
+                        await self._erase_here(selection)
                     await asyncio.to_thread(self._board.note_done, number)
             await asyncio.sleep(_ERASURE_POLL_SECONDS)
 

@@ -77,11 +77,14 @@ class ErasureBoard:
             )
             connection.execute(insert.on_conflict_do_update(index_elements=["tenant", "owner"], set_=news))
 
-    def undone(self) -> list[tuple[int, Selection]]:
-        query = erasures.select().where(erasures.c.number > self._num_done, erasures.c.server != self._server_id)
+    def undone(self) -> list[tuple[int, Selection | None]]:
+        """None for this server's own. Those must be noted too, or the next start would take them for another's."""
+        query = erasures.select().where(erasures.c.number > self._num_done).order_by(erasures.c.number)
         with self._database.transaction() as connection:
-            rows = connection.execute(query.order_by(erasures.c.number))
-            return [(row.number, Selection(row.tenant, row.owner or None)) for row in rows]
+            return [
+                (row.number, None if row.server == self._server_id else Selection(row.tenant, row.owner or None))
+                for row in connection.execute(query)
+            ]
 
     def note_done(self, number: int) -> None:
         self._num_done = number

@@ -9,15 +9,19 @@ import typer
 from preheat.cli.options import STORAGE, AsJson, with_settings
 from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
+from preheat.files import valid_text
 from preheat.tables import aligned
 
 app = typer.Typer(no_args_is_help=True, help="Hand out API keys, with budgets and limits.")
 
 MAX_BUDGET_DOLLARS = 1_000_000
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="As it appears in the ledger.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="As it appears in the ledger.", parser=valid_text)]
 Tenant = Annotated[
-    str | None, typer.Option(help="Keys of one tenant share cache and usage. By default, the key's name.")
+    str | None,
+    typer.Option(
+        help="Keys of one tenant share cache and usage. By default, the key's name.", parser=valid_text, metavar="TEXT"
+    ),
 ]
 Role = Annotated[Literal["user", "admin", "metrics"] | None, typer.Option(help="By default, user.")]
 Budget = Annotated[str | None, typer.Option(metavar="USD", help="The most that it may ever spend, or `none`.")]

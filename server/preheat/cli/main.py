@@ -14,9 +14,10 @@ from preheat.cli import key_commands, token_commands
 from preheat.cli.options import STORAGE, AsJson, with_settings
 from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
+from preheat.files import valid_text
 
 Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="A day in UTC, which counts too.")]
-Only = Annotated[str | None, typer.Option(help="Only this one's.")]
+Only = Annotated[str | None, typer.Option(help="Only this one's.", parser=valid_text, metavar="TEXT")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -73,7 +74,9 @@ def usage(
     until: Day = None,
     key: Only = None,
     user: Only = None,
-    model_name: Annotated[str | None, typer.Option("--model", help="Only this one's.")] = None,
+    model_name: Annotated[
+        str | None, typer.Option("--model", help="Only this one's.", parser=valid_text, metavar="TEXT")
+    ] = None,
     tenant: Only = None,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with exact amounts.")] = False,
@@ -147,7 +150,10 @@ def clear(
     settings: Settings,
     tenant: Only = None,
     salt: Annotated[
-        str | None, typer.Option(help="Only this cache_salt's, of that tenant or else of the default one.")
+        str | None,
+        typer.Option(
+            help="Only this cache_salt's, of that tenant or else of the default one.", parser=valid_text, metavar="TEXT"
+        ),
     ] = None,
 ) -> None:
     """Erase the cached prompts and the pins in the data folder."""

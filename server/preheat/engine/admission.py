@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
+from typing import Literal
 
 from preheat.cache.keys import Owner
 from preheat.cache.nodes import common_tokens
@@ -13,6 +14,9 @@ from preheat.cache.retention import last_visit
 from preheat.engine.messages import Admitted, Reuse
 from preheat.engine.sequence import Sequence
 from preheat_model.batch import PAGE_SIZE
+
+Lack = Literal["room", "unshielded_room"]
+"""The second is room that the sequence's tenant may not take, and that others may."""
 
 _GENERATION_PROMPT_TOKENS = 8  # at a prompt's end, which the next turn may render differently
 
@@ -31,12 +35,12 @@ class Admission:
         hit = self._look_up(owner, prompt[:-1], self._min_tokens)
         return Reuse(hit.by_tier(len(hit.loads)), self._cache.evidence(hit))
 
-    def try_admit(self, sequence: Sequence, running: list[Sequence]) -> None:
-        """Afterwards it has a lease, or it waits for another sequence, or else there is no room."""
+    def try_admit(self, sequence: Sequence, running: list[Sequence]) -> Lack | None:
+        """If it lacks nothing, it afterwards has a lease or waits for another sequence."""
         if sequence.waits_for:
             leader, num_shared = sequence.waits_for
             if leader.lease and leader.num_computed_tokens < num_shared:
-                return
+                return None
         state = sequence.state
         least = 0 if state.is_admitted else self._min_tokens
         reusable = sequence.reusable_token_ids
@@ -46,13 +50,9 @@ class Admission:
         # What another sequence is loading or computing is waited for, even if a lower tier has it too.
         sequence.waits_for = _find_leader(sequence, reusable, hit.resident.num_tokens, least, running)
         if sequence.waits_for:
-            return
-        # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
-        spare_pages, tenant = len(running), sequence.owner.tenant
-        if any(other.owner.tenant == tenant for other in running):  # it can wait, rather than flush others' prompts
-            spare_pages += self._pool.num_shielded_from(tenant)
-        if not self._pool.has_room(hit.resident, len(sequence.token_ids), spare_pages=spare_pages):
-            return
+            return None
+        if lack := self._lack_of(sequence, hit, running):
+            return lack
         reuse = None if state.is_admitted else Reuse({}, self._cache.evidence(hit))
         if state.visit is None and not state.job.is_background:
             state.visit = self._cache.note_request(hit.known, len(state.job.prompt))
@@ -67,6 +67,7 @@ class Admission:
             self._unstarted_loads.append(partial(self._load, sequence, lease, hit, reuse, 0))
         else:
             self._start(sequence, lease, hit, reuse, 0)
+        return None
 
     def start_loads(self) -> None:
         """Call it once the step's page copies are under way, since a load may overwrite their sources."""
@@ -86,6 +87,17 @@ class Admission:
             lease.nodes[num_pages - 1].visit = sequence.state.visit
             sequence.state.visit.last_key = lease.held[-1].key
         self._pool.release(lease)
+
+    def _lack_of(self, sequence: Sequence, hit: Hit, running: list[Sequence]) -> Lack | None:
+        has_room, tenant = partial(self._pool.has_room, hit.resident, len(sequence.token_ids)), sequence.owner.tenant
+        # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
+        if not has_room(spare_pages=len(running)):
+            return "room"
+        # A tenant that is being served can wait, rather than flush others' prompts.
+        is_served = any(other.owner.tenant == tenant for other in running)
+        if is_served and not has_room(spare_pages=len(running) + self._pool.num_shielded_from(tenant)):
+            return "unshielded_room"
+        return None
 
     def _look_up(self, owner: Owner, token_ids: "array[int]", least: int) -> Hit:
         hit = self._cache.look_up(owner, token_ids, self._compute_seconds)

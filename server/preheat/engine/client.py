@@ -63,7 +63,7 @@ class Ticket:
     async def withdraw(self, job_id: int) -> int | None:
         """Cancel a job. All of its events have been delivered when this returns what the worker answered."""
         num_computed: int | None = await self._engine.ask(Withdraw(job_id))
-        if self._error:
+        if self._error and self._error.is_our_fault:
             raise self._error
         return num_computed
 
@@ -125,9 +125,8 @@ class Engine:
         ticket = Ticket(self, [next(self._ids) for _ in jobs], tenant)
         if jobs[0].is_background:
             self._background = ticket
-        for job_id, job in zip(ticket.job_ids, jobs, strict=True):
-            self._tickets[job_id] = ticket
-            self._send(Submit(job_id, job))
+        self._tickets |= dict.fromkeys(ticket.job_ids, ticket)
+        self._send(Submit(dict(zip(ticket.job_ids, jobs, strict=True))))
         return ticket
 
     def cancel(self, command: Cancel) -> None:

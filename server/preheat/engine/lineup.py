@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from preheat.cache.pool import PagePool
-from preheat.engine.admission import Admission
+from preheat.engine.admission import Admission, Lack
 from preheat.engine.sequence import Sequence
 from preheat_model.batch import pages_for
 
@@ -50,11 +50,16 @@ class Lineup:
     def _admit(self) -> None:
         """Passes over those that wait for something else, or whose job has half of the places."""
         passed_over: list[Sequence] = []
-        while tenants := [tenant for tenant, line in self._lines.items() if line]:
+        held_back: set[str] = set()
+        while tenants := [tenant for tenant, line in self._lines.items() if line and tenant not in held_back]:
             tenant = tenants[0] if len(tenants) == 1 else min(tenants, key=self._shares().__getitem__)
             sequence = self._lines[tenant][0]
-            if sequence.is_ready and sequence.state.num_running * 2 < self._max_running and not self._seat(sequence):
+            may_run = sequence.is_ready and sequence.state.num_running * 2 < self._max_running
+            if (lack := self._seat(sequence) if may_run else None) == "room":
                 break
+            if lack:
+                held_back.add(tenant)
+                continue
             self._lines[tenant].popleft()
             if sequence.lease:
                 self.running.append(sequence)
@@ -67,22 +72,20 @@ class Lineup:
         for tenant in [tenant for tenant, line in self._lines.items() if not line]:
             del self._lines[tenant]
 
-    def _seat(self, sequence: Sequence) -> bool:
-        """False if there is no room. Another tenant must make some, if it then still has the larger share."""
+    def _seat(self, sequence: Sequence) -> Lack | None:
+        """Another tenant must make room, if it then still has the larger share."""
         while True:
-            if len(self.running) < self._max_running:
-                self._admission.try_admit(sequence, self.running)
-                if sequence.lease or sequence.waits_for:
-                    return True
-            rival = self._greediest()
-            if rival is None or rival.owner.tenant == sequence.owner.tenant:
-                return False
+            lack = (
+                self._admission.try_admit(sequence, self.running) if len(self.running) < self._max_running else "room"
+            )
+            if not lack or not (rival := self._greediest()) or rival.owner.tenant == sequence.owner.tenant:
+                return lack
             shares = self._shares([*(other for other in self.running if other is not rival), sequence])
             if shares[rival.owner.tenant] < shares[sequence.owner.tenant]:
-                return False
+                return lack
             if rival.num_scheduled_tokens > rival.num_computed_tokens:
                 self.awaits_pause = True
-                return False
+                return "room"
             self._set_aside(rival)
 
     def _set_aside(self, sequence: Sequence) -> None:

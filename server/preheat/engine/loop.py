@@ -16,6 +16,7 @@ from preheat.engine.messages import (
     Command,
     Erase,
     Failed,
+    Job,
     LookUp,
     MeasureUse,
     Pin,
@@ -88,11 +89,9 @@ class StepLoop:
 
     def _obey(self, message: Command | Callable[[], None]) -> None:
         match message:
-            case Submit(job_id, job):
-                grammar = self._runner.compile_grammar(job.grammar, job.stop_token_ids) if job.grammar else None
-                self._scheduler.submit(job_id, job, grammar)
-                if grammar:
-                    grammar.add_done_callback(lambda done: self._inbox.put(partial(self._check_grammar, job_id, done)))
+            case Submit(jobs):
+                for job_id, job in jobs.items():
+                    self._submit(job_id, job)
             case Cancel(job_id, choice):
                 self._scheduler.cancel(job_id, choice)
             case Pin(scope, token_ids, until):
@@ -110,6 +109,12 @@ class StepLoop:
                 threading.Thread(target=self._answer_when_erased, args=(question_id, erasures), daemon=True).start()
             case _ if callable(message):
                 message()
+
+    def _submit(self, job_id: int, job: Job) -> None:
+        grammar = self._runner.compile_grammar(job) if job.grammar else None
+        self._scheduler.submit(job_id, job, grammar)
+        if grammar:
+            grammar.add_done_callback(lambda done: self._inbox.put(partial(self._check_grammar, job_id, done)))
 
     def _check_grammar(self, job_id: int, grammar: Future[Matcher]) -> None:
         if error := grammar.exception():

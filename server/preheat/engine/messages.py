@@ -92,8 +92,8 @@ class Job:
 
 
 class Submit(NamedTuple):
-    job_id: int
-    job: Job
+    jobs: dict[int, Job]
+    """By id. They travel together so that what they share, such as a grammar, is sent once."""
 
 
 class Cancel(NamedTuple):

@@ -1,10 +1,12 @@
 """Runs a planned step on the device."""
 
-from collections.abc import Collection
+from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from preheat.engine.messages import Job
 from preheat.engine.step import Step
 from preheat_model.batch import Batch
 from preheat_model.decoder import Decoder
@@ -17,11 +19,18 @@ class Runner:
     def __init__(self, decoder: Decoder, grammars: GrammarCompiler) -> None:
         self._decoder, self._backend, self._grammars = decoder, decoder.backend, grammars
         self._compiler, self._masker = ThreadPoolExecutor(2, "grammar"), ThreadPoolExecutor(1, "masks")
+        self._grammars_in_use = WeakValueDictionary[Hashable, Future[Matcher]]()
         self._last: Samples | None = None
         self.is_asynchronous, self.copy_pages = decoder.backend.is_asynchronous, decoder.backend.copy_pages
 
-    def compile_grammar(self, grammar: str, stop_token_ids: Collection[int]) -> Future[Matcher]:
-        return self._compiler.submit(self._grammars.compile, grammar, stop_token_ids)
+    def compile_grammar(self, job: Job) -> Future[Matcher]:
+        """Once for all of a scope's live jobs that have it."""
+        assert job.grammar
+        key = (job.scope, job.grammar, job.stop_token_ids)
+        if (compiling := self._grammars_in_use.get(key)) is None:
+            compiling = self._compiler.submit(self._grammars.compile, job.grammar, job.stop_token_ids)
+            self._grammars_in_use[key] = compiling
+        return compiling
 
     def launch(self, step: Step) -> Samples:
         upload = self._backend.upload

@@ -2,14 +2,13 @@
 
 from collections.abc import AsyncIterator
 
-from pydantic_core import from_json
-
 from preheat.api.body import Json
 from preheat.api.errors import anthropic_error
 from preheat.api.replies import BlockReply
 from preheat.api.usage import cache_report, cost_fields
 from preheat.billing.receipt import Receipt
 from preheat.chat.assessment import Assessment
+from preheat.chat.calls import read_arguments
 from preheat.chat.completion import Completion
 from preheat.chat.output import Block, Ending, ScoredToken
 from preheat.chat.served_model import ServedModel
@@ -90,10 +89,8 @@ def _content(block: Block, text: str) -> Json:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":  # clients need a signature to send back, and nothing checks it
         return {"type": "thinking", "thinking": text, "signature": block.id}
-    try:
-        arguments = from_json(text, allow_partial=True)
-    except ValueError:
-        arguments = {}
+    if (arguments := read_arguments(text)) is None:  # an empty object would run the tool on its defaults
+        arguments = {"invalid_json": text}
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 
 

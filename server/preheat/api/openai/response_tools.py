@@ -2,12 +2,11 @@
 
 import json
 
-from pydantic_core import from_json
-
 from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, invalid, validated
 from preheat.api.cache_markers import Markable
 from preheat.api.openai.tool_choice import flat_name
 from preheat.api.transcript import Transcript
+from preheat.chat.calls import read_arguments
 
 _MAX_TOOLS = 1024
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -74,8 +73,5 @@ def wrap_input(text: str) -> str:
 
 def unwrap_input(arguments: str) -> str:
     """If the model did not write what it was asked for, the client gets what it did write."""
-    try:
-        text = from_json(arguments, allow_partial="trailing-strings").get("input")
-    except ValueError:
-        return arguments
+    text = (read_arguments(arguments, keeps_cut_string=True) or {}).get("input")
     return text if isinstance(text, str) else arguments
