@@ -1,5 +1,6 @@
 """Times one streamed, greedy chat completion."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
@@ -46,6 +47,11 @@ class Client:
                     arrivals.append(time.perf_counter())
         arrivals.append(time.perf_counter())
         return Timing("".join(pieces), arrivals[0] - sent_at, arrivals[-1] - arrivals[0], output_tokens)
+
+    async def time_together(self, questions: list[str], max_tokens: int, **options: object) -> float:
+        started_at = time.perf_counter()
+        await asyncio.gather(*(self.time(said_by("user", each), max_tokens, **options) for each in questions))
+        return time.perf_counter() - started_at
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.client import Client, connected, said_by
+from benchmarks.client import connected
 from benchmarks.servers import preheat_command, running
 from benchmarks.workloads import Prompts
 from preheat.billing import ledger, statements
@@ -20,12 +20,6 @@ from preheat.billing.receipt import PromptUse, Receipt
 from preheat.billing.usage import UsageQuery, read_usage
 
 _NUM_KEYS, _NUM_USERS, _NUM_DAYS = 50, 5000, 365
-
-
-async def seconds_for(client: Client, questions: list[str]) -> float:
-    started_at = time.perf_counter()
-    await asyncio.gather(*(client.time(said_by("user", each), 32, ignore_eos=True) for each in questions))
-    return time.perf_counter() - started_at
 
 
 async def cost_of_ledger(model: str, database: Database, flags: str, questions: list[str], rounds: int) -> list[float]:
@@ -39,7 +33,10 @@ async def cost_of_ledger(model: str, database: Database, flags: str, questions: 
         async with connected(bare.base_url) as without, connected(metered.base_url, secret) as with_ledger:
             for count, repeats in ((1, 4 * rounds), (16, rounds)):
                 pairs = [
-                    [await seconds_for(each, questions[:count]) for each in (without, with_ledger)]
+                    [
+                        await each.time_together(questions[:count], 32, ignore_eos=True)
+                        for each in (without, with_ledger)
+                    ]
                     for _ in range(repeats)
                 ]
                 shares.append(median(1 - first / second for first, second in pairs[1:]))
