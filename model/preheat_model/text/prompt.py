@@ -20,8 +20,10 @@ from preheat_model.text.tokenizer import Encoded, Tokenizer
 from preheat_model.text.tools import ToolSupport
 from preheat_model.text.traced import TEMPLATE, Source, Span, Traced, concat
 
+LONG_CHARACTERS_PER_TOKEN = 8
+
 _MEMO_BYTES, _ENTRY_OVERHEAD = 64 << 20, 1024
-_LONG_CHARACTERS_PER_TOKEN, _SLICE, _TOKENS_PER_CUT = 8, 1 << 16, 16
+_SLICE, _TOKENS_PER_CUT = 1 << 16, 16
 _CONTINUED_FIELDS = ("content", "reasoning_content")
 
 Ending = Literal["new_reply", "open_message", "closed_message"]
@@ -125,7 +127,7 @@ class PromptBuilder:
         stops = [*(start for start, _, _ in controls), len(text)]
         runs = [(text[start:stop], start > 0) for start, stop in zip(starts, stops, strict=True)]
 
-        if len(text) > max(_LONG_CHARACTERS_PER_TOKEN * max_tokens, _SLICE):
+        if len(text) > max(LONG_CHARACTERS_PER_TOKEN * max_tokens, _SLICE):
             self._refuse_early(runs, max_tokens)
 
         token_ids, offsets = array("i"), []

@@ -84,9 +84,8 @@ class PagePool:
         if missing > 0:
             if missing > self.num_available:
                 return False
-            lease.pages += sorted(
-                self._take_page(lease.root.owner.tenant) for _ in range(missing)
-            )  # in order, they are read faster
+            # In order, they are read faster.
+            lease.pages += sorted(self._take_page(lease.root.owner.tenant) for _ in range(missing))
         return True
 
     def take_copies(self) -> list[tuple[int, int]]:

@@ -61,9 +61,8 @@ def _format_rules(answer_format: Format) -> dict[str, str]:
 
 def _call_rules(request: ChatRequest, model: ServedModel, reading: Reading) -> dict[str, str]:
     key = "parameters" if model.writes_bare_calls else "arguments"
-    rules, bodies = {}, []
+    rules, bodies, is_forced = {}, [], request.tool_use.mode == "required"
     for name, (index, function) in request.callable_tools.items():
-        is_forced = request.tool_use.mode == "required"
         rules[f"arguments_{index}"] = _arguments(
             function, request.origins.get(f"tools[{index}]", f"tools[{index}]"), is_forced
         )
@@ -100,16 +99,17 @@ def _arguments(function: Mapping[str, Any], path: str, is_forced: bool) -> str:
     # Arguments that nobody asked for would be valid, but of no use.
     if isinstance(properties, dict) and isinstance(required, list) and schema.keys() <= _PLAIN_OBJECT_KEYS:
         schema["additionalProperties"] = not all(isinstance(name, str) and name in properties for name in required)
-    if function.get("strict"):
-        _require_valid(_lark({"start": _json(schema)}), path)
-        return _json(schema)
+    is_strict = bool(function.get("strict"))
+    if not (is_strict or is_forced):
+        return _json(_ANY_OBJECT)
+    rule = _json(schema, is_lenient=not is_strict)
     try:
-        if is_forced:
-            _require_valid(_lark({"start": _json(schema, is_lenient=True)}), path)
-            return _json(schema, is_lenient=True)
+        _require_valid(_lark({"start": rule}), path)
     except RequestError:
-        pass
-    return _json(_ANY_OBJECT)
+        if is_strict:
+            raise
+        return _json(_ANY_OBJECT)
+    return rule
 
 
 def _json(schema: Mapping[str, Any], *, is_lenient: bool = False) -> str:

@@ -18,6 +18,10 @@ class History(NamedTuple):
     messages: list[Message]
     reply: dict[str, Any]
 
+    @classmethod
+    def decode(cls, data: bytes) -> "History":
+        return cls(*from_json(data))
+
     def encode(self) -> bytes:
         return to_json(self, inf_nan_mode="null")
 
@@ -59,7 +63,7 @@ class LocalHistoryStore:
     def get(self, tenant: str, reply_id: str) -> History | None:
         with self._lock:
             entry = self._tenants[tenant].get(reply_id)
-        return History(*from_json(entry.data)) if entry else None
+        return History.decode(entry.data) if entry else None
 
     def delete(self, tenant: str, reply_id: str) -> bool:
         with self._lock:

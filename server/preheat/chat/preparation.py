@@ -16,9 +16,7 @@ from preheat.engine.messages import Job, ThinkingBudget
 from preheat.errors import ContextLengthError, RequestError
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.sampling.params import SamplingParams
-from preheat_model.text.prompt import Conversation, Prompt, RawPrompt
-
-_LONG_CHARACTERS_PER_TOKEN = 8
+from preheat_model.text.prompt import LONG_CHARACTERS_PER_TOKEN, Conversation, Prompt, RawPrompt
 
 
 class Prepared(NamedTuple):
@@ -38,9 +36,9 @@ class Preparer:
         sampling = self._sampling()
         self._check_token_ids(request.stop_token_ids, "stop_token_ids")
         self._check_token_ids(request.banned_token_ids, "logit_bias")
-        banned = set(request.banned_token_ids)
+        banned = frozenset(request.banned_token_ids)
         if model.call_tags and request.conversation and request.conversation.tools and request.tool_use.mode == "none":
-            banned.add(model.call_tags.opening)
+            banned |= {model.call_tags.opening}
 
         prepared: list[Prepared] = []
         for source in request.prompts:
@@ -61,7 +59,7 @@ class Preparer:
                 scope=request.scope,
                 num_choices=request.num_choices,
                 stop_token_ids=endings | frozenset(request.stop_token_ids),
-                banned_token_ids=frozenset(banned),
+                banned_token_ids=banned,
                 grammar=grammar,
                 thinking_budget=self._thinking_budget(reading.thinking),
                 prediction=self._prediction(room),
@@ -93,7 +91,7 @@ class Preparer:
         return sampling
 
     def _prediction(self, room: int) -> "array[int] | None":
-        text = self._request.prediction[: _LONG_CHARACTERS_PER_TOKEN * room]  # the rest could not be written
+        text = self._request.prediction[: LONG_CHARACTERS_PER_TOKEN * room]  # the rest could not be written
         return self._model.tokenizer.encode_runs([(text, True)])[0].token_ids if text else None
 
     def _check_token_ids(self, token_ids: Collection[int], path: str) -> None:

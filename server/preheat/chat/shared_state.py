@@ -7,7 +7,6 @@ from collections import Counter
 from pathlib import Path
 
 import sqlalchemy as sa
-from pydantic_core import from_json
 
 from preheat.billing.database import Database, upsert
 from preheat.billing.tables import erasures, histories, matching
@@ -43,7 +42,7 @@ class SharedHistoryStore:
     def get(self, tenant: str, reply_id: str) -> History | None:
         with self._database.transaction() as connection:
             data = connection.scalar(sa.select(histories.c.data).where(*_named(tenant, reply_id)))
-        return History(*from_json(data)) if data else None
+        return History.decode(data) if data else None
 
     def delete(self, tenant: str, reply_id: str) -> bool:
         with self._database.transaction(writes=f"histories of {tenant}") as connection:

@@ -94,7 +94,7 @@ def rotate_and_store(op: Instruction, model: Model, step: Step, task: int, scrat
 
 
 @inline
-def _count_blocks(tile: Tile) -> int:
+def count_blocks(tile: Tile) -> int:
     return int(-(-(tile.position + tile.num_tokens) // BLOCK))
 
 
@@ -120,7 +120,7 @@ def attend(op: Instruction, model: Model, step: Step, task: int, scratch: Pointe
         return
     merged = scratch + MAX_ROWS * BLOCK
     latest = merged + TILE_ROWS * (model.head_dim + LANES)
-    for block in range(_count_blocks(tile)):
+    for block in range(count_blocks(tile)):
         _attend_block(op, model, step, tile, head, block, scratch, latest if block else merged)
         if block:
             _merge(model, tile, block, merged, latest)
@@ -132,7 +132,7 @@ def merge_pieces(op: Instruction, model: Model, step: Step, task: int) -> None:
     head, index = divmod(task, step.num_split_tiles)
     tile = tile_of(step, index)
     merged = _partial(model, step, tile, head, 0)
-    for block in range(1, _count_blocks(tile)):
+    for block in range(1, count_blocks(tile)):
         _merge(model, tile, block, merged, _partial(model, step, tile, head, block))
     _write_output(op, model, tile, head, merged)
 

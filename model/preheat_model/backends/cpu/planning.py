@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat_model.backends.cpu.attention import BLOCK, TILE_ROWS
+from preheat_model.backends.cpu.attention import BLOCK, TILE_ROWS, count_blocks
 from preheat_model.backends.cpu.compiling import entry_point, inline, kernel
 from preheat_model.backends.cpu.program import STEP, TILE_BYTES, Model, Step, Tile, model_at, step_at, tile_of
 from preheat_model.backends.cpu.vectors import int32s, int64s
@@ -158,7 +158,7 @@ def _cut_into_pieces(model: Model, step: Step) -> None:
             tile.block = _count_common_pages(before, tile) * PAGE_SIZE // BLOCK
     for index in range(step.num_split_tiles):
         tile = tile_of(step, index)
-        for block in range(tile.block, -(-(tile.position + tile.num_tokens) // BLOCK)):
+        for block in range(tile.block, count_blocks(tile)):
             piece = tile_of(step, step.num_tiles + step.num_pieces)
             piece.pages, piece.query, piece.num_tokens = tile.pages, tile.query, tile.num_tokens
             piece.position, piece.block = tile.position, block

@@ -129,7 +129,7 @@ def started_response(response_id: str, model_name: str) -> Json:
 
 
 def failed_response(started: Json, error: RequestError) -> Json:
-    code = "server_error" if error.status >= 500 else "invalid_prompt"
+    code = "server_error" if error.is_our_fault else "invalid_prompt"
     return started | {"status": "failed", "error": {"code": code, "message": str(error)}}
 
 
