@@ -47,7 +47,7 @@ def logits_of(decoder: Decoder, samples: list[Sample]) -> Iterator[Tensor]:
         rows, start = [], 0
         for token_ids in sample.token_ids.split(backend.max_logit_rows):
             batch = Batch.of([Chunk(start, start + len(token_ids), pages, len(token_ids))])
-            rows.append(decoder.forward(batch, token_ids.to(backend.device)).to("cpu", copy=True))
+            rows.append(decoder.forward(batch, token_ids.numpy()).to("cpu", copy=True))
             start += len(token_ids)
         yield torch.cat(rows)
 

@@ -52,14 +52,3 @@ class Batch:
             logit_rows += range(len(positions) - num_logits, len(positions))
         indices = partial(np.array, dtype=np.int64)
         return cls(indices(positions), indices(slots), indices(chunk_starts), page_table, indices(logit_rows))
-
-    def query_tiles(self, max_tokens: int) -> Indices:
-        """[tiles, 3]: each chunk cut into runs of at most `max_tokens`, as (chunk, first row, rows)."""
-        starts = self.chunk_starts.tolist()
-        return np.array(
-            [
-                (chunk, row, min(max_tokens, starts[chunk + 1] - row))
-                for chunk in range(len(starts) - 1)
-                for row in range(starts[chunk], starts[chunk + 1], max_tokens)
-            ]
-        )

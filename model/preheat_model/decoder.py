@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm import trange
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix
-from preheat_model.batch import Batch
+from preheat_model.batch import Batch, Indices
 from preheat_model.config import ModelConfig
 from preheat_model.weights import Weights
 
@@ -38,12 +38,15 @@ class Decoder:
         progress = trange(config.num_layers, desc="Loading weights", unit="layer", leave=False, delay=1)
         self.layers = [self._layer(f"model.layers.{index}") for index in progress]
 
-    def forward(self, batch: Batch, token_ids: Tensor) -> Tensor:
+    def forward(self, batch: Batch, token_ids: Indices) -> Tensor:
         """Store the batch's KV and return float32 logits, [logit rows, vocabulary], valid until the next call."""
         return self.backend.run(self._compute, batch, token_ids)
 
     def warm_up(self) -> None:
         self.backend.warm_up(self._compute)
+
+    def rehearse(self) -> Tensor:
+        return self.backend.rehearse(self._compute)
 
     def _compute(self) -> Tensor:
         ops = self.backend

@@ -1,5 +1,6 @@
 import random
 from array import array
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -226,3 +227,24 @@ def test_each_prompt_token_is_scored_once_whatever_is_cached_or_preempted(overla
     assert [(world.cached[job_id], world.scores[job_id]) for job_id in scorers] == [(0, expected)] * 2
     assert world.outputs[scorers[0], 1] == expected_output(world.jobs[scorers[0]], 1)
     assert bool(world.num_preemptions) == (num_pages == 14)
+
+
+def test_streams_that_share_pages_are_neighbours(overlap):
+    simulation = Simulation(overlap=overlap)
+    for index, stem in enumerate([1, 2, 1, 3, 2, 1]):
+        simulation.submit([stem] * 20 + [index], 30)
+    simulation.drain()
+    first_pages = [[chunk.pages[0] for chunk in step.chunks] for step in simulation.runner.steps if step.only_decodes]
+    assert {len(list(groupby(pages))) for pages in first_pages if len(pages) == 6} == {3}
+
+
+def test_a_quick_device_takes_a_whole_step_of_tokens_however_late_they_are():
+    budget = PrefillBudget(attention_break_even=100)
+    budget.observe(1e12, 1)
+    owner, job = SimpleNamespace(tenant=""), SimpleNamespace(is_background=False)
+    long, short = (
+        SimpleNamespace(job=job, owner=owner, num_scheduled_tokens=5000, num_tokens_behind=count)
+        for count in (9000, 7000)
+    )
+    assert list(budget.share([long], max_tokens=8192, busy=False)) == [(long, 8192)]
+    assert list(budget.share([long, short], max_tokens=8192, busy=False)) == [(short, 4096), (long, 4096)]

@@ -5,6 +5,7 @@ from array import array
 from dataclasses import replace
 from queue import SimpleQueue
 
+import numpy as np
 import psutil
 import pytest
 
@@ -35,7 +36,12 @@ def generate(config, *, overlap):
     inbox, reports, outputs = SimpleQueue(), [], {}
     runner, scheduler, _ = loading.load(config, inbox.put)
     assert not scheduler.pool.index.nodes  # the warm-up publishes nothing
-    runner.is_asynchronous = overlap
+    if overlap:  # the CPU back end then takes its inputs as an asynchronous one does
+        backend, run = runner._decoder.backend, runner._decoder.backend.run
+        backend.run = lambda compute, batch, ids: run(
+            compute, batch, np.array([backend.drawn[~i] if i < 0 else i for i in ids])
+        )
+        runner.is_asynchronous = True
     loop = StepLoop(scheduler, runner, inbox, reports.append)
     for job_id in range(5):
         sampling = SamplingParams(seed=job_id, top_p=0.9, top_logprobs=2)

@@ -11,14 +11,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preheat_model.sampling import sampler
 from preheat_model.sampling.arrays import DeviceArrays, HostArrays
 from preheat_model.sampling.candidates import Candidates
 from preheat_model.sampling.params import DEFAULT_ORDER, Draw, Dry, SamplingParams
-from preheat_model.sampling.sampler import run_stages, sample
+from preheat_model.sampling.sampler import Sampler, run_stages
 from tests.support import scalar_samplers
 
-upload = torch.from_numpy
+OPS = HostArrays()
 VOCAB = 8192 + 32
 
 SETTINGS = {
@@ -47,11 +46,13 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="module", params=[HostArrays(), DeviceArrays(upload)], ids=["NumPy", "torch"], autouse=True)
+@pytest.fixture(
+    scope="module", params=[HostArrays(), DeviceArrays(torch.from_numpy)], ids=["NumPy", "torch"], autouse=True
+)
 def ops(request):
     """Every test also runs on torch, as it would on a GPU."""
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        patch.setattr(sampler, "arrays_for", lambda *_: request.param)
+        patch.setitem(globals(), "OPS", request.param)
         yield request.param
 
 
@@ -73,7 +74,7 @@ def draw(params, position=9, choice=0, **fields):
 
 
 def results(logits, draws, masks={}):  # noqa: B006
-    return sample(logits.clone(), draws, upload, masks).read()
+    return Sampler(OPS, len(draws)).sample(logits.clone(), draws, masks).read()
 
 
 def tokens(logits, draws, masks={}):  # noqa: B006
@@ -81,7 +82,7 @@ def tokens(logits, draws, masks={}):  # noqa: B006
 
 
 def distribution(logits, one_draw):
-    ops = sampler.arrays_for(logits, upload)
+    ops = OPS
     candidates = Candidates(ops.view(logits[None].clone()), [one_draw], ops)
     run_stages(candidates, one_draw.params.plan, [None])
     return torch.as_tensor(candidates.chances_of(0, ops.upload(np.arange(len(logits)))))

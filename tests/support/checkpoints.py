@@ -25,13 +25,13 @@ TINY = {
 QWEN3 = {"vocab_size": 151_936, "hidden_size": 32, "head_dim": 16, "max_position_embeddings": 40_960}
 
 
-def random_model(family, **overrides):
+def random_model(family, spread=0.15, **overrides):
     """In float32, with values that bfloat16 holds. Norms and biases are random too, so that a missing one shows."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **TINY | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for name, parameter in model.named_parameters():
-        parameter.data = (torch.randn_like(parameter) * 0.15 + ("norm" in name)).bfloat16().float()
+        parameter.data = (torch.randn_like(parameter) * spread + ("norm" in name)).bfloat16().float()
     return model
 
 
@@ -63,7 +63,7 @@ def run(decoder, *pieces):
     """Logits for one step of (token ids, chunk) pieces."""
     token_ids = torch.cat([ids[chunk.start : chunk.stop] for ids, chunk in pieces])
     batch = Batch.of([chunk for _, chunk in pieces])
-    return decoder.forward(batch, token_ids.to(decoder.backend.device)).to("cpu", copy=True)
+    return decoder.forward(batch, token_ids.numpy()).to("cpu", copy=True)
 
 
 def all_logits(decoder, token_ids, *, step=64, pages=None):

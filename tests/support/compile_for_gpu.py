@@ -1,57 +1,139 @@
-"""Compiles, with no GPU, every kernel that the CUDA back end launches for some real shapes. Prints one line each."""
+"""Starts the CUDA back end on tensors without data, with Triton compiling for a GPU that is not here.
+
+python -m tests.support.compile_for_gpu CARD MODEL QUANTIZATION
+
+It prints a line of facts for each compiled kernel. Then it runs steps of many shapes, which must compile nothing more.
+"""
 
 import json
+import random
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
 
+from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.backend import CudaBackend
+from preheat_model.backends.cuda.graphs import Recorder
+from preheat_model.backends.cuda.prefill import DenseAttention
+from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.config import ModelConfig
 from preheat_model.decoder import Decoder
-from preheat_model.weights import RandomWeights
+from preheat_model.sampling.cuda import CudaArrays, CudaSampler
+from preheat_model.sampling.params import SamplingParams
+from preheat_model.sampling.sampler import Samples, made_up_draw
 
-COMMON = {"vocab_size": 512, "num_hidden_layers": 1, "max_position_embeddings": 512}
-FIELDS = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-SHAPES = [("qwen3", 1024, 3072, 16, 8), ("qwen2", 896, 4864, 14, 2)]  # Qwen3-0.6B and Qwen2.5-0.5B
-seen = set()
-
-
-def compile_instead_of_launching(kernel, *arguments, grid, warmup, **options):
-    signature, constants, attributes = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-            continue
-        signature[parameter.name] = mangle_type(value)
-        if isinstance(value, torch.Tensor):
-            attributes[index,] = [["tt.divisibility", 16]]
-    if (key := (kernel.__name__, *signature.values(), *constants.values())) not in seen:
-        seen.add(key)
-        source = ASTSource(kernel, signature, constants, attributes)
-        compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
-        facts = {
-            "cubin": len(compiled.asm["cubin"]),
-            "shared": compiled.metadata.shared,
-            "mma": "mma" in compiled.asm["ptx"],
-        }
-        print(json.dumps({"name": kernel.__name__} | facts))
+CARDS = {  # capability, processors, the shared memory of a program
+    "A100": (80, 108, 163 << 10),
+    "RTX3090": (86, 82, 99 << 10),
+    "H100": (90, 132, 227 << 10),
+    "B200": (100, 148, 227 << 10),
+    "RTX5090": (120, 170, 99 << 10),
+}
+FIELDS = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+MODELS = {
+    "Qwen3-0.6B": ("qwen3", 1024, 3072, 16, 8, 151_936),
+    "Qwen3-8B": ("qwen3", 4096, 12288, 32, 8, 151_936),
+    "Qwen2.5-0.5B": ("qwen2", 896, 4864, 14, 2, 151_936),
+    "SmolLM2-135M": ("llama", 576, 1536, 9, 3, 49_152),
+}
+CONTEXT = 32_768
 
 
-class Unrecorded(CudaBackend):
-    graph_sizes = (1, 256)
+def facts_of(name, cubin, shared):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        dump = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name], text=True
+        )
+    usage = {key: int(value) for key, value in re.findall(r"(REG|STACK):(\d+)", dump)}
+    instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z][\w.]*)", dump)
+    return {"name": name, "shared": shared, "registers": usage["REG"], "spilled": usage["STACK"], "code": instructions}
 
-    def record(self, step):
-        step()
-        return step
+
+def pretend_driver(card, loaded):
+    """Triton's own specialising, compiling and checks of resources all run. Only the launch does nothing."""
+    capability, processors, shared_bytes = CARDS[card]
+    gpu.current = lambda: gpu.Gpu(processors, shared_bytes, capability >= 90)
+
+    def load_binary(name, cubin, shared, _device):
+        loaded.append(facts_of(name, cubin, shared))
+        return object(), object(), 0, 0, 1024
+
+    utils = SimpleNamespace(
+        load_binary=load_binary,
+        unload_module=lambda _: None,
+        get_device_properties=lambda _: {"max_shared_mem": shared_bytes},
+    )
+    driver = SimpleNamespace(
+        utils=utils,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        launcher_cls=lambda *_: lambda *_: None,
+    )
+    triton.runtime.driver.set_active(driver)
 
 
-JITFunction.run = compile_instead_of_launching
-for shape, quantization in [*((shape, "none") for shape in SHAPES), (SHAPES[1], "int8")]:
-    config, device = ModelConfig.parse(COMMON | dict(zip(FIELDS, shape, strict=True))), torch.device("cpu")
-    decoder = Decoder(config, RandomWeights(device), Unrecorded(config, device, torch.bfloat16, quantization))
-    decoder.backend.allocate(32, 512)
+class NoWeights:
+    def __contains__(self, name):
+        return False
+
+    def read(self, name, *shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def cudnn_always_wins(self, *_):
+    self._square_seconds, self._paged_seconds_per_score = dict.fromkeys(self.squares, 0), 1
+
+
+def random_batch(rng):
+    shared = [rng.randrange(999) for _ in range(rng.choice([0, 64]))]
+    lengths = [1] * rng.choice([0, 1, 3, 17, 200]) + rng.choices([1, 2, 16, 33, 500, 2500], k=rng.randint(1, 3))
+    starts = [rng.choice([0, 1, 1500, 17_000]) for _ in lengths]
+    stops = [start + length for start, length in zip(starts, lengths, strict=True)]
+    return Batch.of(
+        [Chunk(start, stop, shared + [0] * pages_for(stop)) for start, stop in zip(starts, stops, strict=True)]
+    )
+
+
+def main(card, model, quantization):
+    loaded, rng = [], random.Random(0)
+    pretend_driver(card, loaded)
+    Recorder.record = lambda _, work: work() or (lambda: None)
+    DenseAttention.measure, CudaArrays.download, Samples.read = cudnn_always_wins, lambda *_: None, lambda _: None
+    CudaSampler.graph_sizes = (1, 256)
+
+    common = {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True}
+    config = ModelConfig.parse(common | dict(zip(FIELDS, MODELS[model], strict=True)))
+    backend = CudaBackend(config, torch.device("meta"), torch.bfloat16, quantization)
+    decoder, sampler = Decoder(config, NoWeights(), backend), CudaSampler(backend)
+    backend.drawn = sampler.drawn
+    backend.allocate(1, CONTEXT)
+    sampler.rehearse(decoder.rehearse())
+    backend.allocate(40_001, CONTEXT)
     decoder.warm_up()
+    for kernel in loaded:
+        print(json.dumps(kernel))
+
+    loaded.clear()
+    usual = [SamplingParams(temperature=0.7, top_k=k, top_p=0.8, top_logprobs=3) for k in (0, 5, 100, 900, 5000)]
+    for _ in range(40):
+        batch = random_batch(rng)
+        logits = decoder.forward(batch, np.zeros_like(batch.positions))
+        choices = [*rng.sample(usual, 2), replace(rng.choice(usual), typical_p=0.5, logit_bias={3: 1})]
+        sampler.sample(logits, [made_up_draw(rng.choice(choices)) for _ in range(len(logits))])
+    assert [kernel["name"] for kernel in loaded] == []
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main(*sys.argv[1:])

@@ -130,3 +130,11 @@ def answer(reply):
 
 def streamed_text(chunks):
     return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+
+
+def output_of(module, *arguments):
+    """Runs a module with Triton's compiler, not its interpreter."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, "-m", module, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

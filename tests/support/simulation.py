@@ -76,9 +76,7 @@ class CheckingRunner:
 
     def launch(self, step):
         self.steps.append(step)
-        inputs, samples = list(step.token_ids), []
-        for place, row in step.carried:
-            inputs[place] = self._last[row].token_id
+        inputs, samples = [each if each >= 0 else self._last[~each].token_id for each in step.token_ids], []
         written = set()
         draws = iter(step.draws)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):

@@ -5,19 +5,24 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model import host
 from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, dequantize, quantize
-from preheat_model.batch import PAGE_SIZE, Batch, Chunk
+from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for
 from preheat_model.config import ModelConfig
 from preheat_model.rope import rotation_table
 
-Upload = Callable[[NDArray[Any]], Tensor]
+_SPARE_BYTES, _SPARE_SHARE = 512 << 20, 0.03  # for gaps between allocations, and the driver's graphs and kernels
+
+
+class Upload(Protocol):
+    def __call__(self, array: NDArray[Any], into: Tensor | None = None, /) -> Tensor: ...
 
 
 class Matrix(NamedTuple):
@@ -53,7 +58,9 @@ class Backend(ABC):
     max_step_tokens = 512
     max_logit_rows = 64
     is_asynchronous = False
-    """Whether `run` returns before the device has finished."""
+    """Whether `run` returns before the device has finished. Then it reads the token id `~row` as `drawn[row]`."""
+    drawn: Tensor
+    """The last step's tokens. Whoever draws them sets this to their own tensor, before any warm-up."""
 
     kv: Tensor  # [layers, 2 (keys, values), kv heads, pages, PAGE_SIZE, head_dim]
     rotations: Tensor  # [positions, head_dim]
@@ -69,6 +76,7 @@ class Backend(ABC):
     ) -> None:
         self.config, self.device, self.quantization = config, device, quantization
         self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
+        self._working_bytes = 0
 
     def describe_device(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
@@ -80,17 +88,27 @@ class Backend(ABC):
         return INT8_BYTES_PER_WEIGHT if self.quantization == "int8" else self.dtype.itemsize
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else host.free_memory()
+        """On a GPU, less what a step was measured to need."""
+        if self.device.type != "cuda":
+            return host.free_memory()
+        torch.cuda.empty_cache()
+        return max(torch.cuda.mem_get_info(self.device)[0] - self._working_bytes, 0)
 
     def default_pool_bytes(self) -> int:
-        """Main memory is shared with other programs. A GPU is ours, less what a step needs."""
+        """Main memory is shared with other programs. A GPU is ours."""
+        return self.free_bytes() // (1 if self.device.type == "cuda" else 4)
+
+    def set_aside_memory_for(self, largest_step: Callable[[], None], max_context: int) -> None:
+        """On a GPU, run the step on a pool of one page, and keep its peak out of `free_bytes`."""
         if self.device.type != "cuda":
-            return self.free_bytes() // 4
+            return
+        self.allocate(1, max_context)
         torch.cuda.empty_cache()
-        config = self.config
-        activations = self.max_step_tokens * (8 * config.hidden_size + 6 * config.intermediate_size)
-        sampling = self.max_logit_rows * config.vocab_size * 48
-        return int(0.9 * self.free_bytes()) - activations * self.dtype.itemsize - sampling
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_reserved(self.device)
+        largest_step()
+        peak = torch.cuda.max_memory_reserved(self.device) - before
+        self._working_bytes = peak + max(_SPARE_BYTES, int(_SPARE_SHARE * self.free_bytes()))
 
     def allocate(self, num_pages: int, max_context: int) -> None:
         """Make the KV pool. Call it after the weights are loaded and before the first `run`."""
@@ -110,12 +128,12 @@ class Backend(ABC):
         """Zero the slots from `first` on, in a copy of one page: [layers, 2, kv heads, PAGE_SIZE, head_dim]."""
         page[..., first:, :] = 0
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
+    def upload(self, array: NDArray[Any], into: Tensor | None = None, /) -> Tensor:
         """Put `array` on the device without waiting for the work that is queued there."""
-        tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        tensor, is_cuda = torch.from_numpy(array), self.device.type == "cuda"
+        if is_cuda:
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=is_cuda) if into is None else into.copy_(tensor, is_cuda)
 
     # Weights
 
@@ -138,10 +156,21 @@ class Backend(ABC):
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
         """Do the compiling now, so that no request waits for it. This leaves rubbish in the first pages."""
-        self.run(compute, Batch.of([Chunk(0, 1, [0])]), torch.zeros(1, dtype=torch.int64, device=self.device))
+        self.run(compute, Batch.of([Chunk(0, 1, [0])]), np.zeros(1, np.int64))
+
+    def rehearse(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Run what takes the most memory, all in the first page, and return its logits."""
+        max_context = len(self.rotations)
+        length, pages = min(self.max_step_tokens, max_context), [0] * pages_for(max_context)
+        chunks = [Chunk(max_context - length, max_context, pages, min(length, self.max_logit_rows))]
+        if rest := self.max_step_tokens - length:  # a short context still lets many prompts fill a step
+            lengths = [min(length, rest - done) for done in range(0, rest, length)][: self.max_logit_rows - 1]
+            chunks += (Chunk(0, each, pages, 0) for each in lengths)
+        batch = Batch.of(chunks)
+        return self.run(compute, batch, np.zeros_like(batch.positions))
 
     @abstractmethod
-    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Indices) -> Tensor:
         """The result of `compute` on this batch, in float32. It may be recorded once and replayed."""
 
     @abstractmethod
@@ -153,7 +182,10 @@ class Backend(ABC):
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
-        """Norm and rotate the queries and keys, write keys and values to their slots, and return the queries."""
+        """Norm and rotate the queries and keys, write keys and values to their slots, and return the queries.
+
+        Only `attend` reads the result, so a back end may leave this work to it.
+        """
 
     @abstractmethod
     def attend(self, queries: Tensor, layer: int) -> Tensor:

@@ -33,7 +33,7 @@ def choose_backend(
         if torch.cuda.get_device_capability(device) < (8, 0):
             logger.warning("This GPU predates Ampere and has no bfloat16, so it runs plain torch in float32.")
             return TorchBackend(config, device, torch.float32, quantization)
-        if not plain_torch:
+        if not (plain_torch or torch.version.hip):
             from preheat_model.backends.cuda.backend import CudaBackend
 
             return CudaBackend(config, device, torch.bfloat16, quantization)

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix
-from preheat_model.batch import PAGE_SIZE, Batch, pages_for
+from preheat_model.batch import PAGE_SIZE, Batch, Indices, pages_for
 
 
 class TorchBackend(Backend):
     name = "torch"
 
-    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
-        self._batch, self._token_ids = batch, token_ids
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Indices) -> Tensor:
+        self._batch, self._token_ids = batch, self.upload(token_ids)
         self._slots, self._page_table = self.upload(batch.slots), self.upload(batch.page_table)
         self._positions = self.upload(batch.positions)
         return compute().float()

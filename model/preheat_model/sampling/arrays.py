@@ -3,6 +3,7 @@
 On a CPU it runs on NumPy, because a step leaves the caches cold, and then each call into torch takes 20 microseconds.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,11 +12,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model.backends.base import Upload
+from preheat_model.sampling.params import DRAW_BITS, Draw
 
 Array: TypeAlias = Any
 """A tensor, or an array of NumPy's. Operations work along the rows of [draws, candidates]."""
 
+ValueOf = Callable[[Draw], float | tuple[float, ...]]
+
 _COMB = 32
+_FIRST_RANKS = 512  # selecting them costs about the same as selecting a few
+_SUM_BITS = 50
+
+
+def total(values: Array) -> Array:
+    return values.sum(axis=1, keepdims=True)
+
+
+def tabulate(draws: Sequence[Draw], value_of: ValueOf, dtype: type) -> NDArray[Any]:
+    return np.array(list(map(value_of, draws)), dtype).reshape(len(draws), -1)
 
 
 class DeviceArrays:
@@ -29,6 +43,26 @@ class DeviceArrays:
 
     def upload(self, array: NDArray[Any]) -> Array:
         return self._upload(array)
+
+    def per_draw(self, draws: Sequence[Draw], value_of: ValueOf, dtype: type) -> Array:
+        """[draws, values]. A stage that learns of its draws in no other way can be recorded and replayed."""
+        return self.upload(tabulate(draws, value_of, dtype))
+
+    def download(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
+        """Starts to copy them, and returns what waits for the copies."""
+        copies = [array.to("cpu", non_blocking=array.is_cuda, copy=True) for array in arrays]
+        arrived = torch.cuda.current_stream().record_event() if arrays[0].is_cuda else None
+
+        def wait() -> list[NDArray[Any]]:
+            if arrived:
+                arrived.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
+
+    def teeth(self, width: int, count: int, like: Array) -> Array:
+        """So many columns, evenly spaced."""
+        return self.xp.arange(0, width, width // count, device=like.device)
 
     def gather(self, values: Array, columns: Array) -> Array:
         return values.gather(1, columns)
@@ -58,8 +92,35 @@ class DeviceArrays:
         if width % _COMB or width < 4 * count * _COMB:
             return self._rank(values, min(count, width))
         groups = self._rank(self.highest(values.reshape(num_rows, _COMB, -1))[:, 0], count)
-        columns = (groups[:, :, None] + self.upload(np.arange(0, width, width // _COMB))).reshape(num_rows, -1)
+        columns = (groups[:, :, None] + self.teeth(width, _COMB, values)).reshape(num_rows, -1)
         return self.gather(columns, self._rank(self.gather(values, columns), count))
+
+    def floor_at_mass(self, keys: Array, masses: Array, wanted: Array, count: int = _FIRST_RANKS) -> Array:
+        """The key at which the best-keyed tokens reach the wanted mass. With None, the keys are the masses.
+
+        Only as many are ranked as it takes: a whole vocabulary costs more than the rest of sampling.
+        """
+        count = min(count, keys.shape[1])
+        if masses is None:
+            ranked = ranked_masses = self.best_values(keys, count)
+        else:
+            columns = self.best_columns(keys, count)
+            ranked, ranked_masses = self.gather(keys, columns), self.gather(masses, columns)
+        last = total(self.running_sum(ranked_masses) < self.whole_numbers(wanted * 2.0**_SUM_BITS))
+        floor, is_short = self.gather(ranked, last - (last == count) * 1), last[:, 0] == count
+        if count < keys.shape[1] and is_short.any():
+            fewer_masses = None if masses is None else masses[is_short]
+            floor[is_short] = self.floor_at_mass(keys[is_short], fewer_masses, wanted[is_short], count * 16)
+        return floor
+
+    def running_sum(self, shares: Array) -> Array:
+        """In fixed point, because a float32 would stop growing in the long tail."""
+        return self.whole_numbers(shares * 2.0**_SUM_BITS).cumsum(1)
+
+    def pick(self, weights: Array, random_bits: Array) -> Array:
+        """Inverts the cumulative weights. Integers sum exactly on any device, so a weight of zero is never drawn."""
+        cumulative = self.whole_numbers(weights / total(weights) * 2.0 ** (62 - DRAW_BITS)).cumsum(1)
+        return total(cumulative[:, :-1] <= cumulative[:, -1:] * random_bits >> DRAW_BITS)
 
     def _rank(self, values: Array, count: int) -> Array:
         return values.topk(count).indices
@@ -76,6 +137,10 @@ class HostArrays(DeviceArrays):
 
     def upload(self, array: NDArray[Any]) -> Array:
         return array
+
+    def download(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
+        copies = [array.copy() for array in arrays]
+        return lambda: copies
 
     def gather(self, values: Array, columns: Array) -> Array:
         return values[np.arange(len(values))[:, None], columns]
@@ -106,7 +171,3 @@ class HostArrays(DeviceArrays):
     def _rank(self, values: Array, count: int) -> Array:
         columns = values.argpartition(-count)[:, -count:]
         return self.gather(columns, self.gather(values, columns).argsort()[:, ::-1])
-
-
-def arrays_for(logits: Tensor, upload: Upload) -> DeviceArrays:
-    return HostArrays() if logits.is_cpu else DeviceArrays(upload)

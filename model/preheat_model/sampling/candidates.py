@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from preheat_model.sampling.arrays import Array, DeviceArrays
+from preheat_model.sampling.arrays import Array, DeviceArrays, total
 from preheat_model.sampling.params import Draw
 
 
@@ -24,7 +24,7 @@ class Candidates:
 
     def each(self, value_of: Callable[[Draw], float]) -> Array:
         """[draws, 1]"""
-        return self.ops.upload(np.array([[value_of(draw)] for draw in self.draws], np.float32))
+        return self.ops.per_draw(self.draws, value_of, np.float32)
 
     @property
     def logits(self) -> Array:
@@ -85,7 +85,3 @@ class Candidates:
         """Go on with only the best candidates, the best first."""
         self.token_ids = self.ops.best_columns(self.logits, count)
         self.logits = self.ops.gather(self.logits, self.token_ids)
-
-
-def total(values: Array) -> Array:
-    return values.sum(axis=1, keepdims=True)

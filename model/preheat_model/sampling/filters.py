@@ -4,12 +4,9 @@ import math
 
 import numpy as np
 
-from preheat_model.sampling.arrays import Array, DeviceArrays
-from preheat_model.sampling.candidates import Candidates, total
+from preheat_model.sampling.arrays import total
+from preheat_model.sampling.candidates import Candidates
 from preheat_model.sampling.params import DRAW_BITS, LOWEST_TEMPERATURE, Draw
-
-_FIRST_RANKS = 512  # selecting them costs about the same as selecting a few
-_SUM_BITS = 50
 
 
 def temperature(tokens: Candidates) -> None:
@@ -45,56 +42,30 @@ def top_k(tokens: Candidates) -> None:
     ops, shortlist = tokens.ops, tokens.draws[0].params.plan.shortlist
     if shortlist:
         tokens.shorten(shortlist)
-    logits = tokens.logits
-    counts = [min(draw.params.top_k, logits.shape[1]) for draw in tokens.draws]
-    ranked = logits if shortlist else ops.best_values(logits, max(counts))
-    tokens.logits = tokens.xp.where(
-        logits < ops.gather(ranked, ops.upload(np.array(counts)[:, None] - 1)), -math.inf, logits
-    )
+    logits, width = tokens.logits, tokens.logits.shape[1]
+    ranked = logits if shortlist else ops.best_values(logits, min(max(d.params.top_k for d in tokens.draws), width))
+    last = ops.per_draw(tokens.draws, lambda draw: min(draw.params.top_k, width) - 1, np.int64)
+    tokens.logits = tokens.xp.where(logits < ops.gather(ranked, last), -math.inf, logits)
 
 
 def top_p(tokens: Candidates) -> None:
     probabilities, wanted = tokens.probabilities, tokens.each(lambda draw: draw.params.top_p)
-    tokens.keep(probabilities >= _floor_at_mass(tokens.ops, probabilities, None, wanted))
+    tokens.keep(probabilities >= tokens.ops.floor_at_mass(probabilities, None, wanted))
 
 
 def typical_p(tokens: Candidates) -> None:
     surprises, wanted = tokens.surprises(), tokens.each(lambda draw: draw.params.typical_p)
     closeness = -abs(surprises - tokens.entropy(surprises))
-    tokens.keep(closeness >= _floor_at_mass(tokens.ops, closeness, tokens.probabilities, wanted))
-
-
-def _floor_at_mass(ops: DeviceArrays, keys: Array, masses: Array, wanted: Array, count: int = _FIRST_RANKS) -> Array:
-    """The key at which the best-keyed tokens reach the wanted mass. With None, the keys are the masses.
-
-    Only as many are ranked as it takes: a whole vocabulary costs more than the rest of sampling.
-    """
-    count = min(count, keys.shape[1])
-    if masses is None:
-        ranked = ranked_masses = ops.best_values(keys, count)
-    else:
-        columns = ops.best_columns(keys, count)
-        ranked, ranked_masses = ops.gather(keys, columns), ops.gather(masses, columns)
-    last = total(_running_sum(ops, ranked_masses) < ops.whole_numbers(wanted * 2.0**_SUM_BITS))
-    floor, is_short = ops.gather(ranked, last - (last == count) * 1), last[:, 0] == count
-    if count < keys.shape[1] and is_short.any():
-        fewer_masses = None if masses is None else masses[is_short]
-        floor[is_short] = _floor_at_mass(ops, keys[is_short], fewer_masses, wanted[is_short], count * 16)
-    return floor
+    tokens.keep(closeness >= tokens.ops.floor_at_mass(closeness, tokens.probabilities, wanted))
 
 
 def tfs(tokens: Candidates) -> None:
     """Tail-free sampling cuts where the sorted probabilities have done that share of their bending."""
     ops, probabilities = tokens.ops, tokens.probabilities
     ranked = ops.best_values(probabilities, probabilities.shape[1])
-    bends = _running_sum(ops, abs(tokens.xp.diff(ranked, n=2)))
+    bends = ops.running_sum(abs(tokens.xp.diff(ranked, n=2)))
     last = total(bends <= tokens.each(lambda draw: draw.params.tfs) * bends[:, -1:])
     tokens.keep(probabilities >= ops.gather(ranked, last))
-
-
-def _running_sum(ops: DeviceArrays, shares: Array) -> Array:
-    """In fixed point, because a float32 would stop growing in the long tail."""
-    return ops.whole_numbers(shares * 2.0**_SUM_BITS).cumsum(1)
 
 
 def min_p(tokens: Candidates) -> None:

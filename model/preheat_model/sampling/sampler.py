@@ -1,64 +1,76 @@
 """Draws one token for each row of logits. A row's result does not depend on the other rows."""
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from preheat_model.backends.base import Upload
 from preheat_model.sampling import filters, penalties
-from preheat_model.sampling.arrays import Array, DeviceArrays, arrays_for
-from preheat_model.sampling.candidates import Candidates, total
+from preheat_model.sampling.arrays import Array, DeviceArrays
+from preheat_model.sampling.candidates import Candidates
 from preheat_model.sampling.grammar import Mask
 from preheat_model.sampling.params import (
     DEFAULT_ORDER,
-    DRAW_BITS,
     MAX_TOP_LOGPROBS,
     PENALTY_STAGES,
     Draw,
     Logprobs,
     Plan,
     Sample,
+    SamplingParams,
 )
 
 _GROUP = 64
+_MAX_ROWS_AT_ONCE = 64  # some stages hold many copies of their rows
 _STAGES: dict[str, Callable[[Candidates], None]] = {
     stage: getattr(penalties if stage in PENALTY_STAGES else filters, stage) for stage in DEFAULT_ORDER
 }
 
 
+class Group(NamedTuple):
+    """Draws that are computed together."""
+
+    plan: Plan | None
+    """None for forced tokens."""
+    rows: list[int]
+    draws: list[Draw]
+    masks: Mapping[int, Mask]
+    """By row."""
+
+
 class Samples:
-    """Results that may still be on their way from the device. `token_ids` can feed the next step meanwhile."""
+    """Results that may still be on their way from the device."""
 
-    def __init__(self, draws: Sequence[Draw], token_ids: Array, figures: Sequence[Array]) -> None:
-        self._token_ids, self._draws = token_ids, draws
-        self._results, self._arrived = [token_ids, *figures], None
-        if isinstance(token_ids, Tensor) and token_ids.is_cuda:
-            self._results = [tensor.to("cpu", non_blocking=True) for tensor in self._results]
-            self._arrived = torch.cuda.current_stream().record_event()
-
-    @property
-    def token_ids(self) -> Tensor:
-        return torch.as_tensor(self._token_ids)
+    def __init__(self, draws: Sequence[Draw], wait: Callable[[], list[NDArray[Any]]]) -> None:
+        self._draws, self._wait = draws, wait
 
     def read(self) -> list[Sample]:
-        if self._arrived:
-            self._arrived.synchronize()
-        token_ids, peaks, chances, *scores = (tensor.tolist() for tensor in self._results)
-        scored = zip(*scores, strict=True)
+        results, *scores = self._wait()
+        token_ids, peaks, chances = (each[: len(self._draws)].tolist() for each in _split(results, np.float32))
+        scored = zip(*(each.tolist() for each in scores), strict=True)
         samples = []
         for draw, token_id, peak, chance in zip(self._draws, token_ids, peaks, chances, strict=True):
-            logprobs = None
-            if (count := draw.params.top_logprobs) is not None:
+            params, logprobs, excess = draw.params, None, draw.excess_surprise
+            if (count := params.top_logprobs) is not None:
                 drawn, top, top_ids, top_chances = next(scored)
-                shown = top_chances[:count] if draw.params.reports_chances else ()
+                shown = top_chances[:count] if params.reports_chances else ()
                 logprobs = Logprobs(drawn, list(zip(top_ids, top, strict=True))[:count], shown)
-            excess = -math.log2(chance) - (draw.params.mirostat_tau or 0) if chance > 0 else 0
-            samples.append(Sample(token_id, math.isfinite(peak), logprobs, draw.excess_surprise + excess))
+            if params.mirostat_tau is not None and "mirostat" in params.plan.stages and draw.forced is None:
+                excess += -math.log2(chance) - params.mirostat_tau if chance > 0 else 0
+            samples.append(Sample(token_id, math.isfinite(peak), logprobs, excess))
         return samples
+
+
+def _split(results: Array, float32: Any) -> tuple[Array, Array, Array]:
+    """Token ids, the rows' peaks, and for Mirostat the drawn tokens' chances. As one array, they need one copy."""
+    peaks, chances = results[1].view(float32).reshape(2, -1)
+    return results[0], peaks, chances
 
 
 class _Scores:
@@ -66,7 +78,8 @@ class _Scores:
 
     def __init__(self, logits: Array, draws: Sequence[Draw], ops: DeviceArrays) -> None:
         self._rows, self._ops = [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None], ops
-        self._logprobs = ops.log_softmax(_rows_of(logits, self._rows, ops))
+        self._places = _places_of(self._rows, ops)
+        self._logprobs = ops.log_softmax(logits[self._places])
         self._top_ids = ops.best_columns(self._logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
         self._top = ops.gather(self._logprobs, self._top_ids)
         self._chances = ops.xp.zeros_like(self._top)
@@ -80,35 +93,65 @@ class _Scores:
                 )
 
     def figures(self, token_ids: Array) -> list[Array]:
-        drawn = self._ops.gather(self._logprobs, _rows_of(token_ids, self._rows, self._ops)[:, None])[:, 0]
+        drawn = self._ops.gather(self._logprobs, token_ids[self._places][:, None])[:, 0]
         return [drawn, self._top, self._top_ids, self._chances]
 
 
-@np.errstate(all="ignore")  # infinities are meant, and a NaN is reported through the peak
-def sample(tensor: Tensor, draws: Sequence[Draw], upload: Upload, masks: Mapping[int, Mask] = {}) -> Samples:
-    """The logits are [draws, vocabulary] in float32, and are overwritten. `masks` has the rows under a grammar."""
-    ops = arrays_for(tensor, upload)
-    logits = ops.view(tensor)
-    peaks = ops.highest(logits)[:, 0]
-    scores = _Scores(logits, draws, ops) if any(draw.params.top_logprobs is not None for draw in draws) else None
+class Sampler:
+    def __init__(self, ops: DeviceArrays, max_rows: int) -> None:
+        self._ops, self._results = ops, ops.upload(np.zeros((2, max_rows), np.int64))
+        self._token_ids, self._peaks, self._chances = _split(self._results, ops.xp.float32)
+        self.drawn = torch.as_tensor(self._token_ids)
+        """The tokens of the last call, by row, where they can feed the next step unread."""
 
-    groups = defaultdict[Plan, list[int]](list)
-    for row, draw in enumerate(draws):
-        if draw.forced is None:
-            groups[draw.params.plan].append(row)
-    token_ids = ops.upload(np.array([draw.forced or 0 for draw in draws]))
-    chances = peaks * 0  # of the drawn tokens, where Mirostat needs them
-    for plan, rows in groups.items():
-        tokens = Candidates(_rows_of(logits, rows, ops), [draws[row] for row in rows], ops)
-        run_stages(tokens, plan, [masks.get(row) for row in rows])
+    @np.errstate(all="ignore")  # infinities are meant, and a NaN is reported through the peak
+    def sample(self, tensor: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask] = {}) -> Samples:
+        """The logits are [draws, vocabulary] in float32, and are overwritten. `masks` has the rows under a grammar."""
+        ops, logits = self._ops, self._ops.view(tensor)
+        scores = _Scores(logits, draws, ops) if any(draw.params.top_logprobs is not None for draw in draws) else None
+        rows_by_plan = defaultdict[Plan | None, list[int]](list)
+        for row, draw in enumerate(draws):
+            rows_by_plan[draw.params.plan if draw.forced is None else None].append(row)
+        for plan, all_rows in rows_by_plan.items():
+            if self.replay(Group(plan, all_rows, [draws[row] for row in all_rows], masks)):
+                continue
+            for first in range(0, len(all_rows), _MAX_ROWS_AT_ONCE):
+                rows = all_rows[first : first + _MAX_ROWS_AT_ONCE]
+                places, group = _places_of(rows, ops), Group(plan, rows, [draws[row] for row in rows], masks)
+                tokens = self.draw_rows(logits[places], places, group, ops)
+                if scores and plan:
+                    scores.note_chances(rows, tokens, self._token_ids if plan.is_greedy else None)
+        return Samples(draws, ops.download([self._results, *(scores.figures(self._token_ids) if scores else ())]))
+
+    def replay(self, group: Group) -> bool:
+        """A device may have a quicker way to do what `draw_rows` would."""
+        return False
+
+    def draw_rows(self, logits: Array, places: Array | slice, group: Group, ops: DeviceArrays) -> Candidates:
+        """`logits` has only the group's rows. Their results go to `places`."""
+        plan, tokens = group.plan, Candidates(logits, group.draws, ops)
+        self._peaks[places] = ops.highest(logits)[:, 0]
+        if plan is None:
+            self._token_ids[places] = ops.per_draw(group.draws, lambda draw: draw.forced or 0, np.int64)[:, 0]
+            return tokens
+        run_stages(tokens, plan, [group.masks.get(row) for row in group.rows])
         columns = tokens.logits.argmax(1)[:, None] if plan.is_greedy else _draw(tokens)
-        places = slice(None) if len(rows) == len(draws) else ops.upload(np.array(rows))
-        token_ids[places] = (columns if tokens.token_ids is None else ops.gather(tokens.token_ids, columns))[:, 0]
+        self._token_ids[places] = (columns if tokens.token_ids is None else ops.gather(tokens.token_ids, columns))[:, 0]
         if "mirostat" in plan.stages:
-            chances[places] = ops.gather(tokens.probabilities, columns)[:, 0]
-        if scores:
-            scores.note_chances(rows, tokens, token_ids if plan.is_greedy else None)
-    return Samples(draws, token_ids, [peaks, chances, *(scores.figures(token_ids) if scores else ())])
+            self._chances[places] = ops.gather(tokens.probabilities, columns)[:, 0]
+        return tokens
+
+    def rehearse(self, logits: Tensor) -> None:
+        """Run what takes the most memory, and each kind of shortlist, which may have kernels of its own."""
+        masks = dict.fromkeys(range(len(logits)), np.full(-(-logits.shape[1] // 8), 0xFF, np.uint8))
+        costly: dict[str, Any] = {"top_n_sigma": 9, "top_p": 0.9, "typical_p": 0.9, "tfs": 0.9, "smoothing_factor": 1}
+        for top_k in (0, 20, 200, 1000):
+            params = SamplingParams(top_k=top_k, top_logprobs=1, dynatemp_range=0.5, **costly)
+            self.sample(logits, [made_up_draw(params)] * len(logits), masks).read()
+
+
+def made_up_draw(params: SamplingParams) -> Draw:
+    return Draw(params, 0, 1, array("i", [0]), 1)
 
 
 def run_stages(tokens: Candidates, plan: Plan, masks: Sequence[Mask | None]) -> None:
@@ -121,23 +164,17 @@ def run_stages(tokens: Candidates, plan: Plan, masks: Sequence[Mask | None]) -> 
         _STAGES[stage](tokens)
 
 
-def _rows_of(values: Array, rows: list[int], ops: DeviceArrays) -> Array:
-    return values if len(rows) == len(values) else values[ops.upload(np.array(rows))]
+def _places_of(rows: list[int], ops: DeviceArrays) -> Array | slice:
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else ops.upload(np.array(rows))
 
 
 def _draw(tokens: Candidates) -> Array:
     """A group of tokens first, then a token in it, which spares a running sum over the whole vocabulary."""
     ops, weights = tokens.ops, tokens.weights
-    random_bits, (num_rows, width) = ops.upload(np.array([draw.random_bits() for draw in tokens.draws])), weights.shape
+    random_bits, (num_rows, width) = ops.per_draw(tokens.draws, Draw.random_bits, np.int64), weights.shape
     group_size = math.gcd(width, _GROUP) if width > 4 * _GROUP else 1
     if group_size == 1:
-        return _pick(ops, weights, random_bits[:, :1])
-    group = _pick(ops, weights.reshape(num_rows, group_size, -1).sum(1), random_bits[:, :1])
-    members = group + ops.upload(np.arange(0, width, width // group_size))
-    return ops.gather(members, _pick(ops, ops.gather(weights, members), random_bits[:, 1:]))
-
-
-def _pick(ops: DeviceArrays, weights: Array, random_bits: Array) -> Array:
-    """Inverts the cumulative weights. Integers sum exactly on any device, so a weight of zero is never drawn."""
-    cumulative = ops.whole_numbers(weights / total(weights) * 2.0 ** (62 - DRAW_BITS)).cumsum(1)
-    return total(cumulative[:, :-1] <= cumulative[:, -1:] * random_bits >> DRAW_BITS)
+        return ops.pick(weights, random_bits[:, :1])
+    group = ops.pick(weights.reshape(num_rows, group_size, -1).sum(1), random_bits[:, :1])
+    members = group + ops.teeth(width, group_size, weights)
+    return ops.gather(members, ops.pick(ops.gather(weights, members), random_bits[:, 1:]))

@@ -20,7 +20,7 @@ class Lease:
     """One sequence's pages, in order."""
 
     root: Root
-    pages: list[int]
+    pages: "array[int]"
     nodes: list[PageNode]
     """The leading pages that are full and indexed. Nobody writes to these."""
     bonus: float
@@ -65,7 +65,7 @@ class PagePool:
 
         A private lease has an empty match, and publishes nothing.
         """
-        pages = [page for node in match.nodes if (page := node.page) is not None]
+        pages = array("i", [page for node in match.nodes if (page := node.page) is not None])
         source = pages.pop() if match.partial else None
         root = Root(key=b"", owner=match.owner, is_erased=True) if is_private else self.index.root(match.owner)
         lease = Lease(root, pages, list(match.whole), bonus, self.clock())
@@ -85,7 +85,7 @@ class PagePool:
             if missing > self.num_available:
                 return False
             # In order, they are read faster.
-            lease.pages += sorted(self._take_page(lease.root.owner.tenant) for _ in range(missing))
+            lease.pages.extend(sorted(self._take_page(lease.root.owner.tenant) for _ in range(missing)))
         return True
 
     def take_copies(self) -> list[tuple[int, int]]:
@@ -177,7 +177,7 @@ class PagePool:
             assert node in node.parent.children
             assert node.parent is (self.index.nodes.get(node.parent.key) or self.index.roots[node.root.owner])
         for lease in leases:
-            assert lease.pages[: len(lease.held)] == [node.page for node in lease.held]
+            assert lease.pages[: len(lease.held)].tolist() == [node.page for node in lease.held]
         assert all(root.children or root.num_users for root in self.index.roots.values())
 
     def _node_for(self, root: Root, parent: Node, tokens: bytes) -> PageNode:

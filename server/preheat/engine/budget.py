@@ -41,16 +41,18 @@ class PrefillBudget:
         seconds = BUSY_STEP_SECONDS if busy else QUIET_STEP_SECONDS
         if behind[0].job.is_background:
             seconds = BACKGROUND_STEP_SECONDS
-        left = min(max(self._work_per_second * seconds, MIN_WORK), max_tokens)
+        left, room = max(self._work_per_second * seconds, MIN_WORK), max_tokens
         tenants, self._turn = list(dict.fromkeys(sequence.owner.tenant for sequence in behind)), self._turn + 1
         oldest = next(sequence for sequence in behind if sequence.owner.tenant == tenants[self._turn % len(tenants)])
         held = min(max(left / 2, 1), self.work(oldest.num_scheduled_tokens, oldest.num_tokens_behind))
+        held_room = min(max(room // 2, 1), oldest.num_tokens_behind)
         for sequence in sorted(behind, key=lambda sequence: sequence.num_tokens_behind):
             start, least = sequence.num_scheduled_tokens, 0
             if sequence is oldest:
-                held, least = 0, 1
-            if num_tokens := min(sequence.num_tokens_behind, max(self._affordable(start, left - held), least)):
-                left -= self.work(start, num_tokens)
+                held, held_room, least = 0, 0, 1
+            affordable = max(self._affordable(start, left - held), least)
+            if num_tokens := min(sequence.num_tokens_behind, affordable, room - held_room):
+                left, room = left - self.work(start, num_tokens), room - num_tokens
                 yield sequence, num_tokens
 
     def _affordable(self, start: int, work: float) -> int:

@@ -1,6 +1,5 @@
 """Brings the model up in the worker: weights, the KV pool, kernels, and a scheduler to match."""
 
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 from preheat.cache.keys import digest_fields
@@ -13,13 +12,11 @@ from preheat.engine.drafts.drafter import Drafter
 from preheat.engine.messages import Ready, WorkerConfig
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Limits, Scheduler
-from preheat.engine.step import Step
 from preheat_model.backends.base import Backend
 from preheat_model.backends.choose import choose_backend
-from preheat_model.batch import PAGE_SIZE, Chunk
+from preheat_model.batch import PAGE_SIZE
 from preheat_model.decoder import Decoder
 from preheat_model.sampling.grammar import GrammarCompiler
-from preheat_model.sampling.params import Draw, SamplingParams
 from preheat_model.weights import RandomWeights, StoredWeights, Weights
 
 
@@ -36,13 +33,13 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
         grammars = background.submit(GrammarCompiler, config.checkpoint, model.vocab_size)
         decoder = Decoder(model, weights, backend)
 
+    runner = Runner(decoder, grammars.result())
+    backend.set_aside_memory_for(runner.rehearse, config.max_context)
     bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
     num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
     max_context = min(config.max_context, num_pages * PAGE_SIZE)
     backend.allocate(num_pages, max_context)
-    runner = Runner(decoder, grammars.result())
-    decoder.warm_up()
-    _warm_up_sampler(runner)
+    runner.warm_up()
 
     cache = open_cache(config.cache, backend, num_pages, model_key(backend, weights_digest.result()), post)
     limits = Limits(backend.max_logit_rows, backend.max_step_tokens, config.cache.min_tokens)
@@ -61,13 +58,6 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
         disk_folder=next((t.store.folder.path for t in cache.tiers if isinstance(t.store, DiskStore)), None),
     )
     return runner, scheduler, ready
-
-
-def _warm_up_sampler(runner: Runner) -> None:
-    """Behind the scheduler's back, so that nothing is published."""
-    params = SamplingParams(top_p=0.9, repetition_penalty=1.1, top_logprobs=1)
-    token_ids = array("i", [0])
-    runner.launch(Step([], [Chunk(0, 1, [0])], [Draw(params, 0, 1, token_ids, 1)], token_ids)).read()
 
 
 def model_key(backend: Backend, weights_digest: bytes) -> bytes:

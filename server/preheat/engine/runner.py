@@ -1,5 +1,6 @@
 """Runs a planned step on the device."""
 
+from array import array
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
@@ -8,20 +9,31 @@ import numpy as np
 
 from preheat.engine.messages import Job
 from preheat.engine.step import Step
-from preheat_model.batch import Batch
+from preheat_model.batch import Batch, Chunk
 from preheat_model.decoder import Decoder
+from preheat_model.sampling.choose import choose_sampler
 from preheat_model.sampling.grammar import GrammarCompiler, Mask, Matcher
-from preheat_model.sampling.params import Draw
-from preheat_model.sampling.sampler import Samples, sample
+from preheat_model.sampling.params import Draw, SamplingParams
+from preheat_model.sampling.sampler import Samples, made_up_draw
 
 
 class Runner:
     def __init__(self, decoder: Decoder, grammars: GrammarCompiler) -> None:
-        self._decoder, self._backend, self._grammars = decoder, decoder.backend, grammars
+        self._decoder, self._grammars, self._sampler = decoder, grammars, choose_sampler(decoder.backend)
+        decoder.backend.drawn = self._sampler.drawn
         self._compiler, self._masker = ThreadPoolExecutor(2, "grammar"), ThreadPoolExecutor(1, "masks")
         self._grammars_in_use = WeakValueDictionary[Hashable, Future[Matcher]]()
-        self._last: Samples | None = None
         self.is_asynchronous, self.copy_pages = decoder.backend.is_asynchronous, decoder.backend.copy_pages
+
+    def rehearse(self) -> None:
+        """Run the step that takes the most memory."""
+        self._sampler.rehearse(self._decoder.rehearse())
+
+    def warm_up(self) -> None:
+        """Behind the scheduler's back, so that nothing is published."""
+        self._decoder.warm_up()
+        draw = made_up_draw(SamplingParams(top_p=0.9, repetition_penalty=1.1, top_logprobs=1))
+        self.launch(Step([], [Chunk(0, 1, [0])], [draw], array("i", [0]))).read()
 
     def compile_grammar(self, job: Job) -> Future[Matcher]:
         """Once for all of a scope's live jobs that have it."""
@@ -33,17 +45,10 @@ class Runner:
         return compiling
 
     def launch(self, step: Step) -> Samples:
-        upload = self._backend.upload
-        token_ids = upload(np.array(step.token_ids, np.int64))
-        if step.carried:
-            assert self._last
-            places, rows = upload(np.array(step.carried).T.copy())
-            token_ids[places] = self._last.token_ids[rows]
         batch = Batch.of(step.chunks)
         masking = self._masker.submit(_masks, step.draws) if any(draw.matcher for draw in step.draws) else None
-        logits = self._decoder.forward(batch, token_ids)
-        self._last = sample(logits, step.draws, upload, masking.result() if masking else {})
-        return self._last
+        logits = self._decoder.forward(batch, np.array(step.token_ids, np.int64))
+        return self._sampler.sample(logits, step.draws, masking.result() if masking else {})
 
 
 def _masks(draws: list[Draw]) -> dict[int, Mask]:

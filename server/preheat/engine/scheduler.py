@@ -6,6 +6,7 @@
 from collections import Counter
 from concurrent.futures import Future
 from itertools import islice, zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 from preheat.cache.keys import Selection
@@ -90,6 +91,8 @@ class Scheduler:
     def plan(self) -> Step | None:
         self.lineup.refill()
         streams = [sequence for sequence in self.running if sequence.num_tokens_behind == 1]
+        # Those that share pages become neighbours, and a back end reads what neighbours share once for them all.
+        streams.sort(key=attrgetter("lease.pages"))
         behind = [sequence for sequence in self.running if sequence.num_tokens_behind > 1]
         room = self._limits.max_step_tokens - len(streams)
         grants = [

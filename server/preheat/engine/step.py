@@ -20,8 +20,7 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))
-    carried: list[tuple[int, int]] = field(default_factory=list)
-    """(place in `token_ids`, row of the last step) for inputs that the last step has yet to draw."""
+    """An input that the last step has yet to draw is `~row`, for its row there."""
     drafts: dict[Sequence, Draft] = field(default_factory=dict)
     only_decodes: bool = False
     spent_budget: bool = False
@@ -31,8 +30,7 @@ class Step:
         start, stop = sequence.num_scheduled_tokens, sequence.num_scheduled_tokens + num_tokens
         self.token_ids += sequence.token_ids[start:stop] + draft.token_ids
         if sequence.num_pending_tokens:
-            self.carried.append((len(self.token_ids), sequence.pending_row))
-            self.token_ids.append(0)
+            self.token_ids.append(~sequence.pending_row)
         history, first_row = sequence.token_ids, len(self.draws)
         if draft.token_ids:
             self.drafts[sequence], history = draft, history + draft.token_ids

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 if "preheat.engine.worker" in sys.orig_argv:
-    from preheat.engine import runner
+    from preheat_model.sampling.sampler import Sampler
 
-    real_sample, prompts_seen = runner.sample, {}
+    real_sample, prompts_seen = Sampler.sample, {}
 
-    def sample(logits, draws, *others):
+    def sample(sampler, logits, draws, *others):
         play = json.loads(Path(os.environ["PUPPET_FILE"]).read_text())
         for row, draw in enumerate(draws):
             if draw.prompt_length and play["scripts"]:
@@ -18,6 +18,6 @@ if "preheat.engine.worker" in sys.orig_argv:
                 turn = seen.setdefault(draw.history[: draw.prompt_length].tobytes(), len(seen))
                 script = play["scripts"][min(turn, len(play["scripts"]) - 1)]
                 logits[row, script[min(draw.position - draw.prompt_length, len(script) - 1)]] += 50
-        return real_sample(logits, draws, *others)
+        return real_sample(sampler, logits, draws, *others)
 
-    runner.sample = sample
+    Sampler.sample = sample

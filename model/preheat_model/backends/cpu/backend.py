@@ -17,7 +17,7 @@ from preheat_model.backends.cpu.crew import Crew
 from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, Op
 from preheat_model.backends.cpu.vectors import LANES
 from preheat_model.backends.quantization import Quantization
-from preheat_model.batch import PAGE_SIZE, Batch
+from preheat_model.batch import PAGE_SIZE, Batch, Indices
 from preheat_model.config import ModelConfig
 
 
@@ -71,7 +71,7 @@ class CpuBackend(Backend):
         page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # see `attention` for the layouts
         page[:, 1].view(*page.shape[:3:2], -1, PAGE_SIZE, LANES)[..., first:, :] = 0
 
-    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Indices) -> Tensor:
         if self._crew is None:
             logits = compute()[:, : self.config.vocab_size]
             self._logits = [logits[:count] for count in range(self.max_logit_rows + 1)]  # slicing anew is slow

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from preheat_model.backends.cpu.interpreter import work
 from preheat_model.backends.cpu.planning import plan
@@ -28,8 +27,8 @@ class Crew:
             threading.Thread(target=_help, args=arguments, name=f"kernel-{thread}", daemon=True).start()
             weakref.finalize(self, os.close, bell).atexit = False
 
-    def run(self, batch: Batch, token_ids: Tensor) -> None:
-        ids = np.ascontiguousarray(token_ids.numpy(), np.int64)
+    def run(self, batch: Batch, token_ids: Indices) -> None:
+        ids = np.ascontiguousarray(token_ids, np.int64)
         arrays = (batch.positions, batch.slots, batch.chunk_starts, batch.page_table, batch.logit_rows)
         memory, step = plan(self._model, ids, *arrays)
         steps = self._steps

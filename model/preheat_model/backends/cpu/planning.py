@@ -1,8 +1,8 @@
 """Turns a batch into the interpreter's step: checks its indices, and cuts its attention into tasks.
 
 A tile is a run of one chunk's tokens. A whole tile is one task under each KV head. A split tile is cut into pieces
-of one block each, whose results are merged afterwards. Split tiles are sorted by their pages, so those on a common
-prefix are neighbours, and one piece computes a common block for them all.
+of one block each, whose results are merged afterwards. Where neighbours start with the same pages,
+one piece computes a common block for them all.
 
 The table of tiles lists the split ones, then the whole ones, then the pieces.
 """
@@ -98,7 +98,6 @@ def _cut_into_tiles(model: Model, step: Step, chunk_starts: Indices, page_table:
             tile.token, tile.num_tokens, tile.position = token, count, position
             tile.pages = np.int64(page_table.ctypes.data) + chunk * page_table.strides[0]
             if is_split:
-                _sink(step, step.num_split_tiles)
                 step.num_split_tiles += 1
                 step.num_split_tokens += count
             else:
@@ -106,27 +105,9 @@ def _cut_into_tiles(model: Model, step: Step, chunk_starts: Indices, page_table:
 
 
 @inline
-def _sink(step: Step, last: int) -> None:
-    """One round of an insertion sort by pages."""
-    for index in range(last, 0, -1):
-        before, tile = tile_of(step, index - 1), tile_of(step, index)
-        common = _count_common_pages(before, tile)
-        if _page_or_end(before, common) <= _page_or_end(tile, common):
-            return
-        left, right = int64s(step.tiles + (index - 1) * TILE_BYTES), int64s(step.tiles + index * TILE_BYTES)
-        for field in range(TILE_BYTES // 8):
-            left[field], right[field] = right[field], left[field]
-
-
-@inline
 def _count_seen_pages(tile: Tile) -> int:
     """Pages that every token of the tile sees in full."""
     return int((tile.position + 1) // PAGE_SIZE)
-
-
-@inline
-def _page_or_end(tile: Tile, index: int) -> int:
-    return int(int32s(tile.pages)[index]) if index < _count_seen_pages(tile) else -1
 
 
 @kernel

@@ -1,1 +1,1 @@
-"""The CUDA back end: Triton kernels around cuBLAS, with decoding steps replayed as CUDA graphs."""
+"""The CUDA back end: Triton kernels around cuBLAS and cuDNN, with small steps replayed as CUDA graphs."""

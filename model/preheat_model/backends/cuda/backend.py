@@ -1,114 +1,136 @@
-"""Chooses kernels by the size of the batch, and replays decoding steps as CUDA graphs."""
+"""Chooses kernels by the size of the step, and replays every step that fits into one of its CUDA graphs."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from tqdm import tqdm
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix
-from preheat_model.backends.cuda import attention, dense, int8
-from preheat_model.backends.cuda.inputs import DecodeInputs, upload_batch
+from preheat_model.backends.cuda import dense, fused, gpu, rotation, weights
+from preheat_model.backends.cuda.attention import PagedAttention
+from preheat_model.backends.cuda.fused import Projection
+from preheat_model.backends.cuda.graphs import Recorder
+from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Layout, Shape
+from preheat_model.backends.cuda.planning import NO_PLAN, Plan, max_parts, plan_attention
+from preheat_model.backends.cuda.prefill import DenseAttention, Run
 from preheat_model.backends.quantization import Quantization
-from preheat_model.batch import Batch, Chunk, pages_for
+from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for
 from preheat_model.config import ModelConfig
 
 
 class CudaBackend(Backend):
     name = "cuda"
+    numerics_version = 2
     max_step_tokens = 8192
     max_logit_rows = 256
     is_asynchronous = True
-    graph_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+    graph_sizes: tuple[int, ...] = (1, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
     def __init__(
         self, config: ModelConfig, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
     ) -> None:
         super().__init__(config, device, dtype, quantization)
-        self._replays: dict[int, Callable[[], None]] = {}
-        self._last_graph: torch.cuda.CUDAGraph | None = None
+        gpu.keep_compiled_kernels()
+        self.recorder = Recorder()
+        self.drawn = torch.zeros(self.max_logit_rows, dtype=torch.int64, device=device)
+        self.logits = torch.zeros(self.max_logit_rows, config.vocab_size, dtype=torch.float32, device=device)
+        self._paged, self._dense = PagedAttention(config, device, dtype), DenseAttention(config)
+        self._graphs: list[tuple[Layout, Callable[[], None]]] = []
+        self._runs: list[Run] = []
 
     def allocate(self, num_pages: int, max_context: int) -> None:
         super().allocate(num_pages + 1, max_context)
-        largest = max(self.graph_sizes)
-        self._decode_inputs = DecodeInputs(self.config, (largest, pages_for(max_context)), num_pages, self.device)
-        self._logits = torch.empty(largest, self.config.vocab_size, dtype=torch.float32, device=self.device)
+        self._spare_slot, self._layer_kv, self._graphs = num_pages * PAGE_SIZE, list(self.kv.flatten(3, 4)), []
+        # No step has more pieces than tokens and parts.
+        num_entries = max_parts(self._paged.tile_sizes)
+        size = (5 + PIECE_FIELDS) * (self.max_step_tokens + num_entries) + self.max_logit_rows * pages_for(max_context)
+        self._packed = torch.zeros(size, dtype=torch.int32, device=self.device)
+
+    # The start
+
+    def rehearse(self, compute: Callable[[], Tensor]) -> Tensor:
+        super().rehearse(compute)
+        self._record(compute, self._graph_shapes()[-1])
+        self._dense.measure(self._paged, self.kv, len(self.rotations))
+        return super().rehearse(compute)  # now with cuDNN
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
-        lengths = [2, 64]  # both sizes of tile
-        if self.quantization == "int8":
-            lengths.append(int8.MAX_FUSED_TOKENS + 1)
-        for length in lengths:
-            length = min(length, len(self.rotations))
-            batch = Batch.of([Chunk(0, length, range(pages_for(length)))])
-            self.run(compute, batch, self.upload(np.zeros(length, np.int64)))
-        # Largest first, so that the smaller graphs reuse its memory.
-        for size in tqdm(sorted(self.graph_sizes, reverse=True), desc="Recording CUDA graphs", leave=False, delay=1):
-            self._replays[size] = self.record(partial(self._decode, compute, size))
+        shapes = tqdm(self._graph_shapes()[::-1], desc="Compiling and recording CUDA graphs", leave=False, delay=1)
+        self._graphs = [self._record(compute, shape) for shape in shapes][::-1]  # the largest's memory serves all
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        step()  # compiling and cuBLAS's set-up must happen outside the recording
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._last_graph.pool() if self._last_graph else None):
-            step()
-        self._last_graph = graph
-        return graph.replay
+    def _graph_shapes(self) -> list[Shape]:
+        """Most sizes come with and without large tiles, which only prompts and shared prefixes need."""
+        (small, large), shapes = self._paged.tile_sizes, [Shape(1, 1, 0, 0, 0)]
+        for size in self.graph_sizes[1:]:
+            num_rows, num_large = min(size, self.max_logit_rows), min(size // (small.num_tokens + 1), large.wave)
+            shape = Shape(size, num_rows, size, num_rows + small.count_wanted(num_rows), 0)
+            shapes += [shape] * (size == num_rows)
+            shapes += [shape._replace(num_large_pieces=num_large + large.count_wanted(num_large))] * (num_large > 0)
+        return shapes
 
-    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Tensor) -> Tensor:
+    def _record(self, compute: Callable[[], Tensor], shape: Shape) -> tuple[Layout, Callable[[], None]]:
+        layout = Layout(shape)
+        self._send(layout, Batch.of([Chunk(0, 1, [0])]), np.zeros(1, np.int64), NO_PLAN)
+        return layout, self.recorder.record(partial(self._compute, compute, layout, []))
+
+    # A step
+
+    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Indices) -> Tensor:
         count = len(token_ids)
-        sizes = [size for size in self._replays if size >= count]
-        if sizes and count == len(batch.logit_rows):  # decoding, with or without drafts
-            self._decode_inputs.fill(batch, token_ids, self.upload)
-            self._replays[min(sizes)]()
-            return self._logits[:count]
-        self._inputs = upload_batch(self.config, batch, token_ids, self.upload)
-        return compute().float()
+        runs = self._dense.choose_runs(batch) if count > self.graph_sizes[-1] else []
+        plan = plan_attention(batch, self._paged.tile_sizes, [run.tokens for run in runs]) if count > 1 else NO_PLAN
+        shape = Shape.of(batch, plan)
+        first = bisect_left(self._graphs, count, key=lambda graph: graph[0].shape.num_tokens)
+        layout, replay = next((graph for graph in self._graphs[first:] if graph[0].shape.holds(shape)), (None, None))
+        layout = layout or Layout(shape)
+        self._send(layout, batch, token_ids, plan)
+        (replay or partial(self._compute, compute, layout, runs))()
+        return self.logits[: shape.num_logit_rows]
 
-    def _decode(self, compute: Callable[[], Tensor], size: int) -> None:
-        self._inputs = self._decode_inputs.first(size)
-        self._logits[:size] = compute()
+    def _send(self, layout: Layout, batch: Batch, token_ids: Indices, plan: Plan) -> None:
+        packed = layout.pack(batch, token_ids, plan, self._spare_slot)
+        self.upload(packed, self._packed[: len(packed)])
+
+    def _compute(self, compute: Callable[[], Tensor], layout: Layout, runs: list[Run]) -> None:
+        self._inputs, self._runs = layout.view(self._packed), runs
+        self.logits[: layout.shape.num_logit_rows] = compute()
 
     def embed(self, table: Matrix) -> Tensor:
-        return table.read(self._inputs.token_ids, self.config.hidden_size, self.dtype).contiguous()
+        token_ids = self._inputs.token_ids
+        hidden = token_ids.new_empty(len(token_ids), self.config.hidden_size, dtype=self.dtype)
+        return weights.embed(table, token_ids, self.drawn, hidden)
 
     def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
-        if len(hidden) == 1:
-            return dense.project_one_token(hidden, matrix, norm=norm, eps=self.config.norm_eps)
-        return _project(dense.rms_norm(hidden, norm, self.config.norm_eps), matrix)
+        return _project(hidden, Projection(matrix, norm, self.config.norm_eps))
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
-        places = (self._inputs.positions, self._inputs.slots)
-        return attention.rotate_and_store(self.config, qkv, norms, self.rotations, places, self.kv[layer].flatten(2, 3))
+        if len(qkv) == 1:  # `attend` does it, in the same kernel
+            self._head_norms = norms
+            return qkv
+        return rotation.rotate_and_store(self.config, qkv, norms, self.rotations, self._inputs, self._layer_kv[layer])
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
-        inputs, kv = self._inputs, self.kv[layer].flatten(2, 3)
-        return attention.attend(self.config, queries, kv, inputs.tiles, inputs.positions, inputs.page_table)
+        inputs, kv = self._inputs, self._layer_kv[layer]
+        if len(queries) == 1:
+            return self._paged.rotate_and_attend_one(queries, self._head_norms, self.rotations, kv, inputs)
+        out = self._paged.attend(queries, kv, inputs)
+        for run in self._runs:
+            self._dense.attend(queries, kv, inputs.lists, run, out)
+        return out
 
     def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
-        if len(inputs) == 1:
-            return dense.project_one_token(inputs, matrix, residual=residual)
-        return _project(inputs, matrix, residual)
+        return _project(inputs, Projection(matrix, residual=residual))
 
     def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
-        if len(hidden) == 1:
-            return dense.project_one_token(hidden, gate_up, norm=norm, eps=self.config.norm_eps, gated=True)
-        return dense.apply_gate(self.norm_project(hidden, norm, gate_up))
+        return _project(hidden, Projection(gate_up, norm, self.config.norm_eps, is_gated=True))
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
-        return rows if self._inputs.logit_rows is None else rows[self._inputs.logit_rows]
+        return rows if len(rows) == 1 else rows.index_select(0, self._inputs.logit_rows)
 
 
-def _project(inputs: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-    weight = matrix.weight
-    if matrix.scales is not None:
-        if len(inputs) <= int8.MAX_FUSED_TOKENS:
-            return int8.project(inputs, matrix, residual)
-        weight = int8.expand(matrix, inputs)
-    if residual is None:
-        return functional.linear(inputs, weight, matrix.bias)
-    if matrix.bias is not None:
-        residual += matrix.bias
-    return residual.addmm_(inputs, weight.T)
+def _project(inputs: Tensor, projection: Projection) -> Tensor:
+    return (fused.project if fused.can_project(inputs, projection.matrix) else dense.project)(inputs, projection)

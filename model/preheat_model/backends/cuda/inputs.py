@@ -1,73 +1,74 @@
-"""A batch as the kernels read it, on the device."""
+"""A step as the kernels read it: one array of integers, which reaches the device in one copy."""
 
-from typing import NamedTuple
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
-import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
-from preheat_model.backends.base import Upload
-from preheat_model.backends.cuda.attention import Tiles
-from preheat_model.batch import PAGE_SIZE, Batch
-from preheat_model.config import ModelConfig
+from preheat_model.backends.cuda.planning import Plan
+from preheat_model.batch import Batch, Indices
 
-_PROGRAMS_TO_FILL_A_GPU = 256
-_MAX_SPLITS = 32
+PIECE_FIELDS = 6
+_ALIGNMENT = 4  # integers. Triton would compile a kernel again for a pointer that is not aligned.
+
+
+class Shape(NamedTuple):
+    """How much a step launches. It is all that a graph fixes, so any step that fits into it can be replayed."""
+
+    num_tokens: int
+    num_logit_rows: int
+    num_merged: int
+    num_small_pieces: int
+    num_large_pieces: int
+
+    @classmethod
+    def of(cls, batch: Batch, plan: Plan) -> Self:
+        return cls(len(batch.positions), len(batch.logit_rows), len(plan.num_parts), *map(len, plan.pieces))
+
+    def holds(self, other: "Shape") -> bool:
+        return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
 
 class Inputs(NamedTuple):
     token_ids: Tensor
     positions: Tensor
     slots: Tensor
-    page_table: Tensor
-    tiles: list[Tiles]
-    logit_rows: Tensor | None
-    """None keeps every row."""
+    logit_rows: Tensor
+    part_ends: Tensor  # [merged tokens + 1], where each token's parts are listed in `lists`
+    small_pieces: Tensor
+    large_pieces: Tensor
+    lists: Tensor
+    """The page table, then the parts."""
 
 
-def _tile_rows(config: ModelConfig, least: int) -> int:
-    return int(max(least, triton.next_power_of_2(config.group_size)))
+class Layout:
+    def __init__(self, shape: Shape) -> None:
+        self.shape, (tokens, logit_rows, merged, small, large) = shape, shape
+        sizes = (tokens, tokens, tokens, logit_rows, merged + 1, small * PIECE_FIELDS, large * PIECE_FIELDS)
+        starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        self.fixed_size = starts[-1]
+        self._places = [slice(start, start + size) for (start, _), size in zip(pairwise(starts), sizes, strict=True)]
+        self._places.append(slice(self.fixed_size, None))
 
+    def view(self, packed: Tensor) -> Inputs:
+        return Inputs(*(packed[place] for place in self._places))
 
-def upload_batch(config: ModelConfig, batch: Batch, token_ids: Tensor, upload: Upload) -> Inputs:
-    """Streams that ride along with a prompt get small tiles, in a launch of their own."""
-    small, large = _tile_rows(config, 16), _tile_rows(config, 64)
-    table = batch.query_tiles(large // config.group_size)
-    is_small = table[:, 2] * config.group_size <= small
-    tiles = [
-        Tiles(upload(part), rows) for part, rows in ((table[~is_small], large), (table[is_small], small)) if len(part)
-    ]
-    positions, slots, page_table = upload(batch.positions), upload(batch.slots), upload(batch.page_table)
-    return Inputs(token_ids, positions, slots, page_table, tiles, upload(batch.logit_rows))
-
-
-class DecodeInputs:
-    """Inputs at fixed addresses, for graphs of one token a sequence. Rows that pad a batch write to a spare page."""
-
-    def __init__(self, config: ModelConfig, shape: tuple[int, int], spare_page: int, device: torch.device) -> None:
-        """`shape` is that of the largest page table."""
-        self._config, self._spare_slot = config, spare_page * PAGE_SIZE
-        rows = torch.arange(shape[0], device=device)
-        self._token_ids, self._positions = torch.zeros_like(rows), torch.zeros_like(rows)
-        self._slots = torch.full_like(rows, self._spare_slot)
-        self._page_table = torch.zeros(shape, dtype=torch.int32, device=device)
-        self._tiles = torch.stack([rows, rows, torch.ones_like(rows)], dim=1)
-
-    def first(self, size: int) -> Inputs:
-        wanted_splits = triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, size * self._config.num_kv_heads)
-        num_splits = min(triton.next_power_of_2(wanted_splits), _MAX_SPLITS)
-        tiles = [Tiles(self._tiles[:size], _tile_rows(self._config, 16), num_splits)]
-        return Inputs(self._token_ids[:size], self._positions[:size], self._slots[:size], self._page_table, tiles, None)
-
-    def fill(self, batch: Batch, token_ids: Tensor, upload: Upload) -> None:
-        """A drafted token runs as a sequence of its own. A layer stores all its KV before it attends, so that works."""
-        page_table = batch.page_table.repeat(np.diff(batch.chunk_starts), axis=0)
-        count, num_pages = page_table.shape
-        self._token_ids[:count] = token_ids
-        self._page_table[:count, :num_pages] = upload(page_table)
-        for target, values, filler in (
-            (self._positions, batch.positions, 0),
-            (self._slots, batch.slots, self._spare_slot),
-        ):
-            target.copy_(upload(np.pad(values, (0, len(target) - count), constant_values=filler)))
+    def pack(self, batch: Batch, token_ids: Indices, plan: Plan, spare_slot: int) -> NDArray[np.int32]:
+        """Tokens that pad the batch write to the spare slot. They have no pieces, and nobody reads their results."""
+        table, count = batch.page_table.ravel(), len(token_ids)
+        packed = np.zeros(self.fixed_size + len(table) + len(plan.parts), np.int32)
+        ids, positions, slots, logit_rows, part_ends, *all_pieces, lists = (packed[place] for place in self._places)
+        ids[:count], positions[:count], slots[:count] = token_ids, batch.positions, batch.slots
+        slots[count:] = spare_slot
+        logit_rows[: len(batch.logit_rows)] = batch.logit_rows
+        lists[: len(table)] = table
+        for target, pieces in zip(all_pieces, plan.pieces, strict=True):
+            if pieces:
+                target[: len(pieces) * PIECE_FIELDS] = np.fromiter(chain.from_iterable(pieces), np.int32)
+        if len(plan.parts):
+            lists[len(table) :] = plan.parts
+            part_ends[0], part_ends[1 : 1 + len(plan.num_parts)] = len(table), plan.num_parts
+            part_ends.cumsum(out=part_ends)
+        return packed

@@ -1,0 +1,196 @@
+"""Projections of a few tokens, each in one kernel with the norm before it and the gate or the residual after it.
+
+They are bound by reading the weights, and ask for the first of them before their input exists.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from preheat_model.backends.base import Matrix
+from preheat_model.backends.cuda import gpu
+from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
+from preheat_model.backends.cuda.weights import in_groups, load_scales, load_stored, load_weights, padded_depth, widen
+
+MAX_TOKENS = 16
+MAX_INT8_TOKENS = 256
+"""Past this a product is bound by arithmetic, so the weights are expanded once and left to cuBLAS."""
+
+_BYTES_PER_PROGRAM = 16384
+
+
+class Projection(NamedTuple):
+    matrix: Matrix
+    norm: Tensor | None = None
+    eps: float = 0.0
+    is_gated: bool = False
+    residual: Tensor | None = None
+
+
+@triton.jit
+def gate(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
+    return gates * tl.sigmoid(gates) * ups
+
+
+@triton.jit
+def _own_rows(
+    block: tl.tensor, width: tl.constexpr, is_gated: tl.constexpr, block_rows: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block's rows of the matrix, and which of them exist. Under a gate, its rows and the up rows alternate."""
+    row = block * block_rows + tl.arange(0, block_rows)
+    if is_gated:
+        live, row = row < 2 * width, row // 2 + row % 2 * width
+    else:
+        live = row < width
+    return row, live
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    block: tl.tensor,
+    token: tl.tensor,
+    num_tokens: tl.tensor,
+    width: tl.constexpr,
+    is_gated: tl.constexpr,
+) -> None:
+    """`sums` is [tokens, the block's rows]."""
+    if bias is not None:
+        row, live = _own_rows(block, width, is_gated, sums.shape[1])
+        sums += tl.load(bias + row, mask=live, other=0.0).to(tl.float32)[None, :]
+    if is_gated:
+        gates, ups = tl.split(tl.reshape(sums, sums.shape[0], sums.shape[1] // 2, 2))
+        sums = gate(gates, ups)
+    column = block * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    place, stored = token * width + column, (token < num_tokens) & (column < width)
+    if residual is not None:
+        sums += tl.load(residual + place, mask=stored, other=0.0).to(tl.float32)
+    tl.store(out + place, sums, mask=stored)
+
+
+@triton.jit
+def _one_token_kernel(
+    inputs: tl.tensor,
+    norm: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    is_gated: tl.constexpr,
+    block_rows: tl.constexpr,
+    block_depth: tl.constexpr,
+    overlaps: tl.constexpr,
+) -> None:
+    """Whole rows of weights are in registers by the time that the input arrives."""
+    let_next_start(overlaps)
+    row, live = _own_rows(tl.program_id(0), width, is_gated, block_rows)
+    weights = load_stored(weight, row, live, 0, depth, block_depth)
+    if scales is not None:
+        factors = load_scales(scales, row, live, 0, depth, block_depth)
+    # In the weights' shape, so that all loads have one layout and no thread waits for another's.
+    k = tl.broadcast_to(tl.arange(0, block_depth)[None, :], block_rows, block_depth)
+    if norm is not None:
+        gains = tl.load(norm + k, mask=k < depth, other=0.0)
+    wait_for_last(overlaps)
+
+    x = tl.load(inputs + k, mask=k < depth, other=0.0).to(tl.float32)
+    if norm is not None:  # every program repeats it, which costs less than a kernel of its own
+        squares = tl.sum(x * x, 1)
+        x *= gains.to(tl.float32)
+    terms = widen(weights) * x
+    if scales is not None:
+        terms = tl.sum(in_groups(terms), 2) * factors.to(tl.float32)
+    sums = tl.sum(terms, 1)
+    if norm is not None:
+        sums *= tl.rsqrt(squares / depth + eps)
+    _finish(sums[None, :], bias, residual, out, tl.program_id(0), 0, 1, width, is_gated)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _tokens_kernel(
+    inputs: tl.tensor,
+    norm: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    is_gated: tl.constexpr,
+    num_tokens: int,
+    block_tokens: tl.constexpr,
+    block_rows: tl.constexpr,
+    block_depth: tl.constexpr,
+    overlaps: tl.constexpr,
+) -> None:
+    let_next_start(overlaps)
+    # Programs that read the same weights are neighbours, so all but the first find them in the cache.
+    token, block = (tl.program_id(0) * block_tokens + tl.arange(0, block_tokens))[:, None], tl.program_id(1)
+    row, live = _own_rows(block, width, is_gated, block_rows)
+    first = load_weights(weight, scales, row, live, 0, depth, block_depth)
+    wait_for_last(overlaps)
+
+    sums, squares = tl.zeros([block_tokens, block_rows], tl.float32), tl.zeros([block_tokens], tl.float32)
+    inputs, exists = inputs + token * depth, token < num_tokens
+    sums, squares = _accumulate(sums, squares, first, inputs, norm, exists, 0, depth)
+    for start in range(block_depth, depth, block_depth):
+        weights = load_weights(weight, scales, row, live, start, depth, block_depth)
+        sums, squares = _accumulate(sums, squares, weights, inputs, norm, exists, start, depth)
+    if norm is not None:
+        sums *= tl.rsqrt(squares / depth + eps)[:, None]
+    _finish(sums, bias, residual, out, block, token, num_tokens, width, is_gated)
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tensor,
+    squares: tl.tensor,
+    weights: tl.tensor,
+    inputs: tl.tensor,
+    norm: tl.tensor,
+    exists: tl.tensor,
+    start: tl.tensor,
+    depth: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    k = start + tl.arange(0, weights.shape[1])[None, :]
+    x = tl.load(inputs + k, mask=exists & (k < depth), other=0.0)
+    if norm is not None:
+        squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
+        x *= tl.load(norm + k, mask=k < depth, other=0.0)
+    return tl.dot(x, tl.trans(weights.to(x.dtype)), sums, input_precision="ieee"), squares
+
+
+def can_project(inputs: Tensor, matrix: Matrix) -> bool:
+    return len(inputs) <= (MAX_TOKENS if matrix.scales is None else MAX_INT8_TOKENS)
+
+
+def project(inputs: Tensor, projection: Projection) -> Tensor:
+    matrix, norm, eps, is_gated, residual = projection
+    (num_tokens, depth), num_rows = inputs.shape, len(matrix.weight)
+    out = inputs.new_empty(num_tokens, num_rows // (1 + is_gated))
+    operands = (inputs, norm, *matrix, residual, out, eps, out.shape[1], depth, is_gated)
+    if num_tokens == 1:
+        block_depth = padded_depth(depth)
+        block_rows = max(1 + is_gated, _BYTES_PER_PROGRAM // (block_depth * matrix.weight.itemsize))
+        gpu.launch(_one_token_kernel, (-(-num_rows // block_rows),), *operands, block_rows, block_depth, num_warps=8)
+    else:
+        block_tokens, block_rows, block_depth = (16, 64, 256) if num_tokens <= 16 else (64, 64, 128)
+        block_depth = min(block_depth, padded_depth(depth))
+        stage_bytes = block_depth * (block_tokens + block_rows) * inputs.itemsize
+        gpu.launch(
+            _tokens_kernel, (-(-num_tokens // block_tokens), -(-num_rows // block_rows)),
+            *operands, num_tokens, block_tokens, block_rows, block_depth,
+            num_stages=gpu.count_stages(stage_bytes, most=5),
+        )  # fmt: skip
+    return out

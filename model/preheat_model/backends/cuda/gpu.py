@@ -1,0 +1,59 @@
+"""What the kernels need to know of the GPU, and how they are launched on it.
+
+From Hopper on, a kernel starts while the one ahead of it still runs (dependent launch), so that memory never falls
+idle between them. Such a kernel calls `let_next_start`, and then `wait_for_last`. Before that wait it writes nothing,
+and reads only what no kernel of this step writes: weights, the step's inputs, and the KV of earlier steps.
+"""
+
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from preheat_model import host
+
+
+class Gpu(NamedTuple):
+    num_processors: int
+    shared_bytes: int
+    """The most that one program may use."""
+    overlaps_kernels: bool
+
+
+@cache
+def current() -> Gpu:
+    """A process uses one GPU."""
+    facts: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Gpu(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
+
+
+def keep_compiled_kernels() -> None:
+    if "TRITON_CACHE_DIR" not in os.environ:
+        triton.knobs.cache.dir = str(host.cache_folder() / "triton")
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
+    """For a kernel that waits by itself. Its last parameter is `overlaps`."""
+    overlaps = current().overlaps_kernels
+    kernel[grid](*arguments, overlaps, launch_pdl=overlaps, **options)
+
+
+def count_stages(stage_bytes: int, other_bytes: int = 0, *, most: int) -> int:
+    """How many rounds of a loop's loads can be in flight."""
+    return max(1, min(most, (current().shared_bytes - other_bytes) // stage_bytes))
+
+
+@triton.jit
+def let_next_start(overlaps: tl.constexpr) -> None:
+    if overlaps:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_last(overlaps: tl.constexpr) -> None:
+    if overlaps:
+        gdc_wait()

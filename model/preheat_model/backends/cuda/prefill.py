@@ -1,0 +1,178 @@
+"""Attention for long runs of a prompt, through cuDNN, where it proves quicker than the paged kernel.
+
+cuDNN needs keys that lie end to end, and about half a second to plan for each new shape. So it gets few shapes, all
+planned at the start. The context is cut into blocks. A run of tokens attends to its own block as a causal square,
+which starts where the block does and is padded to a planned size, and to each earlier block in strips.
+"""
+
+import logging
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from preheat_model.backends.cuda.attention import PagedAttention, load_kv
+from preheat_model.backends.cuda.inputs import Layout, Shape
+from preheat_model.backends.cuda.planning import plan_attention
+from preheat_model.batch import Batch, Chunk, pages_for
+from preheat_model.config import ModelConfig
+from preheat_model.errors import first_line
+
+logger = logging.getLogger(__name__)
+
+_GATHERED_KEYS = 32
+_MAX_DISAGREEMENT = 0.02  # bfloat16 alone gives about 0.003
+
+
+class Run(NamedTuple):
+    tokens: range
+    position: int
+    """Of its first token."""
+    pages: int
+    square: int
+
+
+@triton.jit(do_not_specialize=["pages", "start", "stop", "length"])
+def _gather_kernel(
+    kv: tl.tensor,
+    lists: tl.tensor,
+    out: tl.tensor,
+    pages: int,
+    start: int,
+    stop: int,
+    length: int,
+    num_slots: int,
+    num_kv_heads: tl.constexpr,
+    dim: tl.constexpr,
+    block_dim: tl.constexpr,
+    block_keys: tl.constexpr,
+) -> None:
+    head, row = tl.program_id(0), tl.program_id(1) * block_keys + tl.arange(0, block_keys)
+    keys, values = load_kv(kv, lists + pages, head, start + row, stop, num_slots, num_kv_heads, dim, block_dim)
+    k = tl.arange(0, block_dim)[None, :]
+    at = out + (row * num_kv_heads + head)[:, None] * dim + k
+    tl.store(at, keys, mask=k < dim)
+    tl.store(at + length * num_kv_heads * dim, values, mask=k < dim)
+
+
+class DenseAttention:
+    squares: tuple[int, ...] = (2048, 4096, 6144, 8192)
+    """The last is the size of a block, and the first the height of a strip."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config, self._block, self._strip = config, self.squares[-1], self.squares[0]
+        self._square_seconds: dict[int, float] = {}
+        self._strip_seconds = self._paged_seconds_per_score = 0.0
+
+    def choose_runs(self, batch: Batch) -> list[Run]:
+        """The runs of tokens for which it saves time."""
+        runs = []
+        for chunk, (first, last) in enumerate(pairwise(batch.chunk_starts.tolist())):
+            if last - first < self._strip // 2 or not self._square_seconds:
+                continue
+            start = int(batch.positions[first])
+            stop = start + last - first
+            for base in range(start - start % self._block, stop, self._block):
+                left = max(start, base)
+                saved, square = max((self._saved(left, stop, size), size) for size in self._square_seconds)
+                if saved > 0:
+                    tokens = range(first + left - start, first + min(stop, base + square) - start)
+                    runs.append(Run(tokens, left, chunk * batch.page_table.shape[1], square))
+        return runs
+
+    def _saved(self, start: int, stop: int, square: int) -> float:
+        num_earlier, offset = divmod(start, self._block)
+        count = min(stop - start, square - offset)
+        if count <= 0:
+            return 0
+        strips = num_earlier * -(-count // self._strip) * self._strip_seconds
+        return count * (start + count / 2) * self._paged_seconds_per_score - self._square_seconds[square] - strips
+
+    def attend(self, queries: Tensor, kv: Tensor, lists: Tensor, run: Run, out: Tensor) -> None:
+        """Writes the run's rows of `out`."""
+        count, offset = len(run.tokens), run.position % self._block
+        rows, base = slice(run.tokens.start, run.tokens.stop), run.position - offset
+        queries, out = (each[rows].view(count, self._config.num_heads, -1) for each in (queries, out))
+        own = self._gather(kv, lists, run.pages, range(base, run.position + count), run.square)
+        means, lse = self.fused_attention(_padded(queries, offset, run.square), *own, is_causal=True)
+        out.copy_(means[offset : offset + count])
+        lse = lse[offset : offset + count]
+        for start in range(0, base, self._block):
+            earlier = self._gather(kv, lists, run.pages, range(start, start + self._block), self._block)
+            for strip, merged, merged_lse in zip(
+                *(each.split(self._strip) for each in (queries, out, lse)), strict=True
+            ):
+                means, part_lse = self.fused_attention(_padded(strip, 0, self._strip), *earlier, is_causal=False)
+                means, part_lse = means[: len(strip)], part_lse[: len(strip)]
+                merged.lerp_(means, (part_lse - merged_lse).sigmoid_()[..., None].to(means.dtype))
+                merged_lse.copy_(torch.logaddexp(merged_lse, part_lse))
+
+    def measure(self, paged: PagedAttention, like: Tensor, max_context: int) -> None:
+        """Plan each shape, and time it against the paged kernel, on random values of the type of `like`.
+
+        If cuDNN does not take this model's heads on this GPU, or gives other results, it is never used.
+        """
+        config, squares = self._config, [size for size in self.squares if size < max_context + self._strip]
+        start, count = self._block * (max_context > self._block), squares[-1]
+        queries = like.new_empty(count, config.num_heads * config.head_dim).normal_()
+        kv = like.new_empty(2, config.num_kv_heads, start + count, config.head_dim).normal_()
+        batch = Batch.of([Chunk(start, start + count, range(pages_for(start + count)))])
+        plan, out = plan_attention(batch, paged.tile_sizes), torch.empty_like(queries)
+        layout = Layout(Shape.of(batch, plan))
+        inputs = layout.view(torch.from_numpy(layout.pack(batch, batch.positions, plan, 0)).to(like.device))
+
+        def seconds_for(position: int, square: int) -> float:
+            return self.time(
+                lambda: self.attend(queries, kv, inputs.lists, Run(range(square), position, 0, square), out)
+            )
+
+        try:
+            square_seconds = {square: seconds_for(0, square) for square in squares}
+            strips_seconds = seconds_for(start, count) - square_seconds[count]
+        except RuntimeError as error:
+            logger.info("Long prompts run without cuDNN, which refused them: %s", first_line(error))
+            return
+        expected = paged.attend(queries, kv, inputs).float()
+        if not (out - expected).norm() <= _MAX_DISAGREEMENT * expected.norm():
+            logger.warning("Long prompts run without cuDNN, whose attention disagrees with the paged kernel's.")
+            return
+        self._square_seconds, self._strip_seconds = square_seconds, strips_seconds / (count // self._strip)
+        self._paged_seconds_per_score = (
+            self.time(lambda: paged.attend(queries, kv, inputs)) / count / (start + count / 2)
+        )
+
+    def fused_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, *, is_causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        """All are [tokens, heads, dim]. Also gives the log-sum-exp, [tokens, heads], as the public call does not."""
+        heads_first = (each[None].transpose(1, 2) for each in (queries, keys, values))
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, is_causal)
+        return out[0].transpose(0, 1), lse.view(-1, len(queries)).T
+
+    def time(self, work: Callable[[], object]) -> float:
+        """Seconds on the GPU, of the quickest of a few runs that are queued behind one another."""
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
+        for mark in marks:
+            work()
+            mark.record()
+        marks[-1].synchronize()
+        return float(min(before.elapsed_time(after) for before, after in pairwise(marks))) / 1000
+
+    def _gather(self, kv: Tensor, lists: Tensor, pages: int, positions: range, length: int) -> Tensor:
+        """[2, length, kv heads, dim], padded with zeros."""
+        kv_heads, dim = self._config.num_kv_heads, self._config.head_dim
+        out = kv.new_empty(2, length, kv_heads, dim)
+        _gather_kernel[kv_heads, length // _GATHERED_KEYS](
+            kv, lists, out, pages, positions.start, positions.stop, length, kv.shape[2],
+            kv_heads, dim, triton.next_power_of_2(dim), _GATHERED_KEYS,
+        )  # fmt: skip
+        return out
+
+
+def _padded(rows: Tensor, offset: int, length: int) -> Tensor:
+    return rows if len(rows) == length else functional.pad(rows, (0, 0, 0, 0, offset, length - offset - len(rows)))

@@ -1,0 +1,119 @@
+"""The sampler on the CUDA back end: kernels for its slow operations, and CUDA graphs of its usual plans."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from tqdm import tqdm
+
+from preheat_model.backends.cuda import selection
+from preheat_model.backends.cuda.backend import CudaBackend
+from preheat_model.sampling.arrays import Array, DeviceArrays, ValueOf, tabulate
+from preheat_model.sampling.params import DRAW_BITS, Draw, Plan, SamplingParams
+from preheat_model.sampling.sampler import Group, Sampler, made_up_draw
+
+_MAX_FEEDS, _FEED_BYTES = 6, 16  # for each row
+
+_USUAL = [
+    SamplingParams(temperature=0),
+    *(
+        SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        for temperature, top_k, top_p, min_p in product((1, 0.6), (0, 20, 50), (1, 0.9), (0, 0.05))
+    ),
+]
+
+
+class CudaArrays(DeviceArrays):
+    def softmax(self, logits: Array) -> Array:
+        return selection.softmax(logits) if logits.shape[1] > selection.SHORT_ROW else super().softmax(logits)
+
+    def floor_at_mass(self, keys: Array, masses: Array, wanted: Array, count: int = 0) -> Array:
+        return selection.floor_at_mass(keys, keys if masses is None else masses, wanted)
+
+    def pick(self, weights: Array, random_bits: Array) -> Array:
+        if weights.shape[1] > selection.SHORT_ROW:
+            return super().pick(weights, random_bits)
+        return selection.pick(weights, random_bits, DRAW_BITS)
+
+    def _rank(self, values: Array, count: int) -> Array:
+        if count > selection.MAX_RANKS or values.shape[1] > selection.SHORT_ROW:
+            return super()._rank(values, count)
+        return selection.rank(values, count)
+
+
+class _Feeds(CudaArrays):
+    """What one graph needs to know of its draws, at fixed addresses. It learns what that is while it is recorded."""
+
+    def __init__(self, backend: CudaBackend, size: int) -> None:
+        super().__init__(backend.upload)
+        self._size, self._last = size, b""
+        self._buffer = torch.zeros(_MAX_FEEDS, size * _FEED_BYTES, dtype=torch.uint8, device=backend.device)
+        self.rows = self._buffer[0].view(torch.int64)[:size]
+        self.wanted: list[tuple[ValueOf, type]] = []
+
+    def per_draw(self, draws: Sequence[Draw], value_of: ValueOf, dtype: type) -> Array:
+        self.wanted.append((value_of, dtype))
+        example = torch.from_numpy(tabulate(draws, value_of, dtype))
+        return self._buffer[len(self.wanted)].view(example.dtype)[: example.numel()].view(example.shape)
+
+    def fill(self, group: Group) -> None:
+        """The last draw is repeated to pad the group. It writes its result again."""
+        tables: list[NDArray[Any]] = [np.array(group.rows), *(tabulate(group.draws, *each) for each in self.wanted)]
+        packed = np.zeros(self._buffer.shape, np.uint8)
+        for target, table in zip(packed, tables, strict=False):
+            padded = target.view(table.dtype)[: self._size * table[0].size].reshape(self._size, -1)
+            padded[:], padded[: len(table)] = table[-1], table.reshape(len(table), -1)
+        if (content := packed.tobytes()) != self._last:  # greedy streams need no copy
+            self._upload(packed, self._buffer)
+            self._last = content
+
+
+class CudaSampler(Sampler):
+    """Its graphs read the back end's own logits. All else, such as a penalty or a grammar, is launched op by op."""
+
+    graph_sizes: tuple[int, ...] = (1, 4, 16, 64, 128, 256)
+
+    def __init__(self, backend: CudaBackend) -> None:
+        super().__init__(CudaArrays(backend.upload), backend.max_logit_rows)
+        self._backend = backend
+        self._graphs: dict[tuple[Plan, int], tuple[_Feeds, Callable[[], None]]] = {}
+
+    def rehearse(self, logits: Tensor) -> None:
+        super().rehearse(logits)
+        self.record()
+
+    def record(self, examples: Sequence[SamplingParams] = _USUAL) -> None:
+        cases = list(product(self.graph_sizes[::-1], examples))
+        for size, params in tqdm(cases, desc="Recording the sampler", leave=False, delay=1):
+            self._graphs[params.plan, size] = self._record(params, size)
+
+    def _record(self, params: SamplingParams, size: int) -> tuple[_Feeds, Callable[[], None]]:
+        feeds, group = _Feeds(self._backend, size), Group(params.plan, [0] * size, [made_up_draw(params)] * size, {})
+
+        def work() -> None:
+            feeds.wanted.clear()
+            self.draw_rows(self._backend.logits.index_select(0, feeds.rows), feeds.rows, group, feeds)
+
+        return feeds, self._backend.recorder.record(work)
+
+    def replay(self, group: Group) -> bool:
+        size = next(size for size in self.graph_sizes if size >= len(group.rows))
+        if (group.plan, size) not in self._graphs or not _is_plain(group):
+            return False
+        assert group.plan
+        feeds, replay = self._graphs[group.plan, size]
+        feeds.fill(group)
+        replay()
+        return True
+
+
+def _is_plain(group: Group) -> bool:
+    """Whether the plan alone says what is to be launched."""
+    return group.masks.keys().isdisjoint(group.rows) and not any(
+        draw.banned or draw.params.logit_bias or draw.params.dynatemp_range or draw.params.reports_chances
+        for draw in group.draws
+    )
