@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
-.PHONY: run test lint format check-install benchmark
+.PHONY: run test lint format check-install benchmark gpu
 
 run: .venv/installed
 	$(BIN)/preheat serve "$(MODEL)" $(ARGS)
@@ -26,6 +26,9 @@ check-install: .venv/installed
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+gpu: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -33,7 +33,7 @@ def medians(rounds: Rounds, names: list[str]) -> str:
     def cell(values: list[float]) -> str:
         return f"{median(values):.{3 if median(values) < 1000 else 5}g}" if values else ""
 
-    return _markdown(
+    return markdown(
         [["", *names], *([figure.name, *(cell(by[name]) for name in names)] for figure, by in rounds.items())]
     )
 
@@ -49,10 +49,10 @@ def ratios(rounds: Rounds, ours: str, peers: list[str]) -> str:
         return f"{median(each):.2f}x" if each else ""
 
     lines = [[figure.name, *(cell(figure, by[ours], by[peer]) for peer in peers)] for figure, by in rounds.items()]
-    return _markdown([[f"{ours} against", *peers], *lines])
+    return markdown([[f"{ours} against", *peers], *lines])
 
 
-def _markdown(lines: list[list[str]]) -> str:
+def markdown(lines: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
 
 

@@ -38,7 +38,8 @@ def served_by_preheat(traffic: list[Arrival], capacity: int) -> float:
     for arrival in traffic:
         now = max(arrival.seconds, now + 1e-6)
         prompt = array("i", [block for block in arrival.blocks for _ in range(PAGE_SIZE)])
-        sequence = Sequence(JobState(0, Job(prompt=prompt, max_tokens=0)), 0, Scope().owner, prompt)
+        job = Job(prompt=prompt, max_tokens=0)
+        sequence = Sequence(JobState(0, job), job, 0, Scope().owner, prompt)
         admission.try_admit(sequence, [])
         served += (sequence.num_computed_tokens + 1) // PAGE_SIZE  # the last token always runs
         sequence.num_computed_tokens = len(prompt)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import accumulate
+from operator import sub
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -33,22 +34,22 @@ class Batch:
     positions: Indices  # [tokens]
     slots: Indices  # [tokens], where each token's KV goes: page * PAGE_SIZE + offset
     chunk_starts: Indices  # [chunks + 1], the first row of each chunk
-    page_table: NDArray[np.int32]  # [chunks, pages], padded with zeros
+    page_table: NDArray[np.int32]  # [chunks, pages], where entries past a chunk's end mean nothing
     logit_rows: Indices  # [logits]
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> Self:
-        # Plain Python, because a step leaves the caches cold, and then each kind of NumPy call costs microseconds.
-        page_table = np.zeros((len(chunks), pages_for(max(chunk.stop for chunk in chunks))), np.int32)
-        positions, slots, chunk_starts, logit_rows = list[int](), list[int](), [0], list[int]()
-        for index, (start, stop, pages, num_logits) in enumerate(chunks):
-            num_pages = pages_for(stop)
-            page_table[index, :num_pages] = pages[:num_pages]
-            positions += range(start, stop)
-            for page in range(start // PAGE_SIZE, num_pages):
-                shift = (pages[page] - page) * PAGE_SIZE
-                slots += range(max(start, page * PAGE_SIZE) + shift, min(stop, (page + 1) * PAGE_SIZE) + shift)
-            chunk_starts.append(len(positions))
-            logit_rows += range(len(positions) - num_logits, len(positions))
-        indices = partial(np.array, dtype=np.int64)
-        return cls(indices(positions), indices(slots), indices(chunk_starts), page_table, indices(logit_rows))
+        starts, stops, all_pages, num_logits = zip(*chunks, strict=True)
+        lengths, width = list(map(sub, stops, starts)), pages_for(max(stops))
+        page_table = np.zeros((len(chunks), width), np.int32)
+        for row, pages in enumerate(all_pages):
+            page_table[row, : len(pages)] = pages if len(pages) <= width else pages[:width]
+        chunk_starts = [0, *accumulate(lengths)]
+        # Few kinds of NumPy call, because a step leaves the caches cold, and then each kind costs microseconds.
+        owners, shifts = np.array([range(len(chunks)), list(map(sub, starts, chunk_starts))]).repeat(lengths, axis=1)
+        positions = np.arange(chunk_starts[-1]) + shifts
+        slots = page_table[owners, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        logit_rows = [
+            row for end, count in zip(chunk_starts[1:], num_logits, strict=True) for row in range(end - count, end)
+        ]
+        return cls(positions, slots, np.array(chunk_starts), page_table, np.array(logit_rows, np.int64))

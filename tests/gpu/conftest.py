@@ -1,5 +1,7 @@
 """These tests use the GPU. Without one they use a pretend one, and everything is smaller."""
 
+import gc
+
 import pytest
 import torch
 
@@ -23,3 +25,12 @@ def device():
         patch.setattr(CudaSampler, "graph_sizes", (1, 4, 16))
         patch.setattr(DenseAttention, "squares", (32, 64))
         yield torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _freed_memory():
+    """A default pool takes the whole card."""
+    yield
+    if torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -112,8 +112,10 @@ class CheckingRunner:
         time.sleep(0)  # lets the scheduler's thread evict the page halfway
         target.view(np.int64)[:] = slots[:num_tokens] + [0] * (PAGE_SIZE - num_tokens)
 
-    def write_pages(self, pages, sources):
+    def begin_load(self):
         self.may_load.wait()
+
+    def write_pages(self, pages, sources):
         for page, source in zip(pages, sources, strict=True):
             self.kv[page] = source.view(np.int64).tolist()
 
@@ -210,7 +212,7 @@ class Simulation:
             return
         self.num_computed_tokens += report.counts["computed_tokens"]
         self.num_preemptions += report.counts["preemptions"]
-        self.counts += report.counts
+        self.counts.update(report.counts)
         for event in report.events:
             match event:
                 case Admitted(job_id, reuse):

@@ -118,11 +118,21 @@ class Backend(ABC):
             self.kv = lazy_zeros(shape, self.kv_dtype)
         else:
             self.kv = torch.zeros(shape, dtype=self.kv_dtype, device=self.device)
+        # Torch would cut the copy of a page's strided view into a kernel for each 2 GiB of the pool.
+        self._rows = self.kv.view(-1, PAGE_SIZE * config.head_dim).view(torch.int64)
+        self._first_rows = torch.arange(0, len(self._rows), num_pages, device=self.device)
         self.rotations = rotation_table(config.rope, config.head_dim, max_context).to(self.device)
+
+    def read_page(self, page: int) -> Tensor:
+        """A copy, on the device, as 64-bit words."""
+        return self._rows.index_select(0, self._first_rows + page)
+
+    def write_page(self, page: int, words: Tensor) -> None:
+        self._rows.index_copy_(0, self._first_rows + page, words.view(len(self._first_rows), -1))
 
     def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
-            self.kv[:, :, :, target] = self.kv[:, :, :, source]
+            self.write_page(target, self.read_page(source))
 
     def blank_slots(self, page: Tensor, first: int) -> None:
         """Zero the slots from `first` on, in a copy of one page: [layers, 2, kv heads, PAGE_SIZE, head_dim]."""

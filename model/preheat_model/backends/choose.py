@@ -35,8 +35,11 @@ def choose_backend(
             return TorchBackend(config, device, torch.float32, quantization)
         if not (plain_torch or torch.version.hip):
             from preheat_model.backends.cuda.backend import CudaBackend
+            from preheat_model.backends.cuda.gpu import start_triton
 
-            return CudaBackend(config, device, torch.bfloat16, quantization)
+            if (obstacle := start_triton()) is None:
+                return CudaBackend(config, device, torch.bfloat16, quantization)
+            logger.warning("Running on plain torch, which is slower: %s.", obstacle)
     if device.type == "cpu" and not plain_torch:
         from preheat_model.backends.cpu.backend import CpuBackend
 

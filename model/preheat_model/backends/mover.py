@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from preheat_model.backends.base import Backend
 from preheat_model.batch import PAGE_SIZE
@@ -16,9 +15,10 @@ class KvMover:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._is_cuda = backend, backend.device.type == "cuda"
         self._first_page = backend.kv[:, :, :, 0]
-        self.page_bytes = self._first_page.numel() * backend.kv.element_size()
-        # Streams of their own, so that copies overlap the steps and each other.
-        self._reads, self._writes = (torch.cuda.Stream(backend.device) if self._is_cuda else None for _ in range(2))
+        self.page_bytes = self._first_page.nbytes
+        # Streams of their own, so that copies overlap the steps and each other. Their small kernels go first.
+        streams = (torch.cuda.Stream(backend.device, priority=-1) if self._is_cuda else None for _ in range(2))
+        self._reads, self._writes = streams
 
     def host_buffers(self, count: int) -> NDArray[np.uint8]:
         """[count, page_bytes], pinned where that lets a GPU copy by itself."""
@@ -26,20 +26,23 @@ class KvMover:
 
     def read_page(self, page: int, num_tokens: int, target: NDArray[np.uint8]) -> None:
         """The page's step must have finished. Later slots hold what an earlier user left, so they are blanked."""
+        words = torch.frombuffer(target, dtype=torch.int64)
         with self._on(self._reads):
-            self._as_page(target).copy_(self._backend.kv[:, :, :, page], non_blocking=self._is_cuda)
+            words.copy_(self._backend.read_page(page).view(-1), non_blocking=self._is_cuda)
         if num_tokens < PAGE_SIZE:
-            self._backend.blank_slots(self._as_page(target), num_tokens)
+            self._backend.blank_slots(words.view(self._first_page.dtype).view(self._first_page.shape), num_tokens)
+
+    def begin_load(self) -> None:
+        """A step in flight may still be using the load's pages for their last holder. Later steps are not."""
+        with self._on(self._writes):
+            if self._writes:
+                self._writes.wait_stream(torch.cuda.default_stream(self._backend.device))
 
     def write_pages(self, pages: Sequence[int], sources: Sequence[NDArray[np.uint8]]) -> None:
         with self._on(self._writes):
-            if self._writes:  # a step in flight may still be using the pages for their last holder
-                self._writes.wait_stream(torch.cuda.default_stream(self._backend.device))
             for page, source in zip(pages, sources, strict=True):
-                self._backend.kv[:, :, :, page].copy_(self._as_page(source), non_blocking=self._is_cuda)
-
-    def _as_page(self, buffer: NDArray[np.uint8]) -> Tensor:
-        return torch.from_numpy(buffer).view(self._first_page.dtype).view(self._first_page.shape)
+                words = torch.frombuffer(source, dtype=torch.int64)
+                self._backend.write_page(page, words.to(self._backend.device, non_blocking=self._is_cuda))
 
     @contextmanager
     def _on(self, stream: "torch.cuda.Stream | None") -> Iterator[None]:

@@ -16,7 +16,7 @@ from preheat_model.sampling.arrays import Array, DeviceArrays, ValueOf, tabulate
 from preheat_model.sampling.params import DRAW_BITS, Draw, Plan, SamplingParams
 from preheat_model.sampling.sampler import Group, Sampler, made_up_draw
 
-_MAX_FEEDS, _FEED_BYTES = 6, 16  # for each row
+_MAX_FEEDS, _FEED_BYTES = 8, 16  # for each row
 
 _USUAL = [
     SamplingParams(temperature=0),

@@ -149,7 +149,7 @@ class Draw(NamedTuple):
     """For Mirostat: the sum over the earlier draws of their surprise less its target, in bits."""
 
     def random_bits(self, purpose: bytes = b"") -> tuple[int, int]:
-        name = f"{self.params.seed} {self.choice} {self.position}".encode()
+        name = b"%d %d %d" % (self.params.seed, self.choice, self.position)
         digest = hashlib.blake2b(name, digest_size=2 * DRAW_BITS // 8, person=purpose).digest()
         return divmod(int.from_bytes(digest), 1 << DRAW_BITS)
 

@@ -112,12 +112,12 @@ class PromptBuilder:
     def _spell(self, token_ids: Sequence[int], max_tokens: int) -> Prompt:
         if len(token_ids) > max_tokens:
             raise PromptTooLongError(len(token_ids))
-        pieces = list(map(self._tokenizer.token_bytes, token_ids))
-        data, stops = b"".join(pieces), np.cumsum([0, *map(len, pieces)])
+        token_ids = array("i", token_ids)
+        data, edges = self._tokenizer.spell_each(token_ids)
         # Bytes that continue a UTF-8 character are 10xxxxxx.
-        characters = np.append(0, np.cumsum(np.frombuffer(data, np.uint8) >> 6 != 2))[stops].astype(np.int32)
+        characters = (edges - np.flatnonzero(data >> 6 == 2).searchsorted(edges)).astype(np.int32)
         starts = np.minimum(characters[:-1], characters[1:] - 1).clip(0)
-        return Prompt(data.decode(errors="replace"), array("i", token_ids), np.stack([starts, characters[1:]], 1), [])
+        return Prompt(data.tobytes().decode(errors="replace"), token_ids, np.stack([starts, characters[1:]], 1), [])
 
     def _tokenize(self, rendered: Traced, owner: Hashable, max_tokens: int) -> Prompt:
         text, controls = self._guard.restore(rendered), list(self._guard.find(rendered))
@@ -130,16 +130,18 @@ class PromptBuilder:
         if len(text) > max(LONG_CHARACTERS_PER_TOKEN * max_tokens, _SLICE):
             self._refuse_early(runs, max_tokens)
 
-        token_ids, offsets = array("i"), []
-        for index, run in enumerate(self._encode(runs, owner)):
+        token_ids, encoded, places = array("i"), self._encode(runs, owner), list[int]()
+        for run, (_, _, control_id) in zip(encoded, controls, strict=False):
             token_ids += run.token_ids
-            offsets.append(run.offsets + starts[index])
-            if index < len(controls):
-                token_ids.append(controls[index][2])
-                offsets.append(np.array([controls[index][:2]], np.int32))
+            places.append(len(token_ids) - len(places))
+            token_ids.append(control_id)
+        token_ids += encoded[-1].token_ids
         if len(token_ids) > max_tokens:
             raise PromptTooLongError(len(token_ids))
-        return Prompt(text, token_ids, np.concatenate(offsets), rendered.spans)
+        offsets = np.concatenate([run.offsets for run in encoded])
+        offsets += np.array(starts, np.int32).repeat([len(run.token_ids) for run in encoded])[:, None]
+        ranges = np.array([control[:2] for control in controls], np.int32).reshape(-1, 2)
+        return Prompt(text, token_ids, np.insert(offsets, places, ranges, axis=0), rendered.spans)
 
     def forget(self) -> None:
         """Drop all remembered text."""

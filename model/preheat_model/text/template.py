@@ -24,6 +24,7 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 def stored_template(checkpoint: Checkpoint) -> str:
@@ -79,6 +80,12 @@ class _TracingGenerator(CodeGenerator):
 class _Environment(ImmutableSandboxedEnvironment):
     code_generator_class = _TracingGenerator
     concat = staticmethod(traced.concat)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The sandbox would come to the same for `message.role`, but by way of an exception."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

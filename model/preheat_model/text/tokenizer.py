@@ -93,17 +93,26 @@ class Tokenizer:
     def spell(self, token_ids: Iterable[int]) -> bytes:
         return b"".join(map(self.token_bytes, token_ids))
 
+    def spell_each(self, token_ids: "array[int]") -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """The bytes of a long run of tokens, and where each token starts, and then where the last ends."""
+        spelled, ends = self.vocabulary
+        known = np.minimum(token_ids, self.size)
+        starts = np.where(known > 0, ends[known - 1], 0)
+        lengths = ends[known] - starts - 1
+        edges = np.append(0, lengths.cumsum())
+        return np.frombuffer(spelled, np.uint8)[np.arange(edges[-1]) + (starts - edges[:-1]).repeat(lengths)], edges
+
     def tokens_holding(self, text: str) -> list[int]:
         """The tokens whose text contains this one. If none does, the token that it ends with."""
-        spelled, ends = self._vocabulary
+        spelled, ends = self.vocabulary
         starts = [match.start() for match in re.finditer(re.escape(text.encode()), spelled)]
         holders = ends.searchsorted(starts, side="right")
         return np.unique(holders).tolist() or self.encode_runs([(text, True)])[0].token_ids[-1:].tolist()
 
     @cached_property
-    def _vocabulary(self) -> tuple[bytes, NDArray[np.int64]]:
-        """Every token followed by a byte that no text holds, and where each of them ends."""
-        tokens = [self._token_bytes(token_id) + b"\xff" for token_id in range(self.size)]
+    def vocabulary(self) -> tuple[bytes, NDArray[np.int64]]:
+        """Every token followed by a byte that no text holds, and where each of them ends. The last is empty."""
+        tokens = [self._token_bytes(token_id) + b"\xff" for token_id in range(self.size + 1)]
         return b"".join(tokens), np.cumsum(list(map(len, tokens)))
 
     def _token_bytes(self, token_id: int) -> bytes:

@@ -42,7 +42,8 @@ def recurring(token_ids: "array[int]", rival: "array[int]") -> NDArray[np.bool_]
     """[tokens]: which of them lie in a run that the rival has too."""
     if min(len(token_ids), len(rival)) < _RUN:
         return np.zeros(len(token_ids), bool)
-    starts = np.isin(_run_hashes(token_ids), _run_hashes(rival))
+    ours, theirs = _run_hashes(token_ids), np.sort(_run_hashes(rival))
+    starts = theirs.take(theirs.searchsorted(ours), mode="clip") == ours  # `isin` takes several times as long
     return np.convolve(starts, np.ones(_RUN, int)) > 0
 
 

@@ -39,8 +39,8 @@ class _Heap(Generic[Item]):
         if len(self._heap) > 2 * len(self._entries) + 1024:
             self._heap = sorted(self._entries.values())
 
-    def discard(self, item: Item) -> None:
-        self._entries.pop(item, None)
+    def discard(self, item: Item) -> bool:
+        return self._entries.pop(item, None) is not None
 
     def lowest(self) -> tuple[float, Item]:
         while self._entries.get(self._heap[0][-1]) is not self._heap[0]:
@@ -73,13 +73,14 @@ class EvictionQueue:
             self._last_uses[tenant] = max(self._last_uses.get(tenant, 0), node.used_at)
 
     def discard(self, node: PageNode) -> None:
-        if node in self:
+        pages = self._plain.get(tenant := node.root.owner.tenant)
+        if pages is not None and pages.discard(node):
             self._size -= 1
-            self._pinned.discard(node)
-            self._plain[tenant := node.root.owner.tenant].discard(node)
-            if not self._plain[tenant]:
+            if not pages:
                 del self._plain[tenant]
                 self._last_uses.pop(tenant, None)
+        elif self._pinned.discard(node):
+            self._size -= 1
 
     def num_shielded_from(self, taker: str, now: float) -> int:
         shares = self._shares(taker, now)
@@ -97,10 +98,11 @@ class EvictionQueue:
 
     def _next_to_give(self, taker: str, now: float) -> _Heap[PageNode]:
         givers = list(self._plain.values())
-        if len(givers) > 1:
-            shares = self._shares(taker, now)
-            greedy = [pages for tenant, pages in self._plain.items() if len(pages) > shares[tenant]]
-            givers = greedy or ([self._plain[taker]] if taker in self._plain else givers)
+        if len(givers) == 1:
+            return givers[0]
+        shares = self._shares(taker, now)
+        greedy = [pages for tenant, pages in self._plain.items() if len(pages) > shares[tenant]]
+        givers = greedy or ([self._plain[taker]] if taker in self._plain else givers)
         return min(givers, key=lambda pages: pages.lowest()[0])
 
     def _shares(self, taker: str, now: float) -> dict[str, int]:

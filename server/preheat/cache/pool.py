@@ -106,7 +106,8 @@ class PagePool:
             tail.num_users -= 1
             self._detach(tail)
         lease.tail = lease.cover = None
-        for start in range(len(lease.nodes) * PAGE_SIZE, num_computed, PAGE_SIZE):
+        first = len(lease.nodes)
+        for start in range(first * PAGE_SIZE, num_computed, PAGE_SIZE):
             place, tokens = len(lease.nodes), token_ids[start : min(start + PAGE_SIZE, num_computed)].tobytes()
             parent, is_full = lease.nodes[-1] if lease.nodes else lease.root, len(tokens) == FULL_PAGE_BYTES
             node = self._node_for(lease.root, parent, tokens)
@@ -120,11 +121,11 @@ class PagePool:
                 lease.cover = node
                 break
             self._hold(node)
-            self._use([node], lease.started_at, lease.bonus)
             if is_full:
                 lease.nodes.append(node)
             else:
                 lease.tail = node
+        self._use(lease.nodes[first:] + ([lease.tail] if lease.tail else []), lease.started_at, lease.bonus)
 
     def release(self, lease: Lease) -> None:
         self._freed += reversed(lease.pages[len(lease.held) :])
@@ -182,6 +183,8 @@ class PagePool:
 
     def _node_for(self, root: Root, parent: Node, tokens: bytes) -> PageNode:
         """The node with these tokens, or one on the device that starts with them, or a new one."""
+        if not parent.children:
+            return self.index.insert(root, parent, tokens)
         before, after = (next(iter(side), None) for side in self.index.neighbours(parent, tokens, 1))
         if after and (after.tokens == tokens or (after.tokens.startswith(tokens) and after.page is not None)):
             return after
@@ -196,11 +199,15 @@ class PagePool:
 
     def _hold(self, node: PageNode) -> None:
         node.num_users += 1
-        self._idle.discard(node)
+        if node.num_users == 1:
+            self._idle.discard(node)
 
     def _use(self, nodes: list[PageNode], now: float, bonus: float) -> None:
         for node in nodes:
-            node.used_at, node.rank = max(node.used_at, now), max(node.rank, now + bonus)
+            if node.used_at < now:
+                node.used_at = now
+            if node.rank < now + bonus:
+                node.rank = now + bonus
         self._requeue(nodes)
 
     def _requeue(self, nodes: list[PageNode]) -> None:

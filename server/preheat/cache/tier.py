@@ -75,6 +75,7 @@ class Tier:
         """`done` gets the number of pages that arrived."""
 
         def work() -> None:
+            self._attempt(self._mover.begin_load, None)  # which says nothing of the store's rate
             started_at = time.monotonic()
             count = self._attempt(partial(self.store.load, nodes, pages), 0)
             self._post(partial(finish, count, time.monotonic() - started_at))

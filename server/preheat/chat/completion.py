@@ -16,7 +16,7 @@ from preheat.chat.parser import OutputParser
 from preheat.chat.preparation import Prepared
 from preheat.chat.request_log import log_ending
 from preheat.engine.client import Ticket
-from preheat.engine.messages import Admitted, Prefilled, Progress, Reuse, Scored, Token
+from preheat.engine.messages import Admitted, Prefilled, Reuse, Scored, Token
 from preheat.errors import RequestError
 from preheat_model.sampling.params import Logprobs
 from preheat_model.text.prompt import Prompt
@@ -75,7 +75,10 @@ class Completion:
                 raise
             deltas: dict[int, Delta] = {}
             for event in events:
-                await self._take(event, deltas)
+                if isinstance(event, Token):
+                    await self._take_token(event, deltas)
+                else:
+                    self._take_news(event, deltas)
             if deltas:
                 self._time_tokens()
                 self._num_unfinished -= sum(delta.ending is not None for delta in deltas.values())
@@ -140,32 +143,24 @@ class Completion:
         whole = await self.assess(run.prompt, run.reuse, False)
         return replace(whole, receipt=replace(whole.receipt, prompt=whole.receipt.prompt.cut(num_computed)))
 
-    async def _may_bill_token(self, output: Output) -> bool:
-        """Each choice's first token was reserved with the prompt."""
-        if not output.num_tokens:
-            return True
-        is_allowed = self._num_allowed_tokens < self.tab.allowance or await self.tab.extend()
-        self._num_allowed_tokens += is_allowed
-        return is_allowed
+    async def _take_token(self, token: Token, deltas: dict[int, Delta]) -> None:
+        run = self._runs_by_job[token.job_id]
+        parser = run.parsers[token.choice]
+        if parser.output.ending:  # tokens past a stop are not billed
+            return
+        delta = self._delta_of(run, token.choice, deltas)
+        is_first = not parser.output.num_tokens  # which was reserved with the prompt
+        if is_first or self._num_allowed_tokens < self.tab.allowance or await self.tab.extend():
+            self._num_allowed_tokens += not is_first
+            parser.push(token, delta)
+        else:
+            parser.cut_short(delta)
+        if delta.ending and not token.finish_reason:
+            self.ticket.stop_choice(token.job_id, token.choice)
 
-    async def _take(self, event: Progress, deltas: dict[int, Delta]) -> None:
+    def _take_news(self, event: Admitted | Scored | Prefilled, deltas: dict[int, Delta]) -> None:
         run = self._runs_by_job[event.job_id]
-
-        def delta_of(choice: int) -> Delta:
-            if run.assessing is None:
-                assert run.reuse
-                run.assessing = asyncio.create_task(self.assess(run.prompt, run.reuse, True))
-            return deltas.setdefault(run.first_choice + choice, Delta(run.first_choice + choice))
-
         match event:
-            case Token(job_id, choice) if not run.parsers[choice].output.ending:  # tokens past a stop are not billed
-                parser, delta = run.parsers[choice], delta_of(choice)
-                if await self._may_bill_token(parser.output):
-                    parser.push(event, delta)
-                else:
-                    parser.cut_short(delta)
-                if delta.ending and not event.finish_reason:
-                    self.ticket.stop_choice(job_id, choice)
             case Admitted(_, reuse):
                 run.reuse = reuse
                 self.metrics.queue_seconds.observe(time.time() - self.arrived_at)
@@ -173,7 +168,15 @@ class Completion:
                 run.prompt_logprobs += logprobs
             case Prefilled():
                 for choice, parser in enumerate(run.parsers):
-                    parser.end("max_tokens", delta_of(choice))
+                    parser.end("max_tokens", self._delta_of(run, choice, deltas))
+
+    def _delta_of(self, run: Run, choice: int, deltas: dict[int, Delta]) -> Delta:
+        if run.assessing is None:
+            assert run.reuse
+            run.assessing = asyncio.create_task(self.assess(run.prompt, run.reuse, True))
+        if (index := run.first_choice + choice) not in deltas:
+            deltas[index] = Delta(index)
+        return deltas[index]
 
     def _time_tokens(self) -> None:
         now = time.time()

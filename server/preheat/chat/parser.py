@@ -87,7 +87,7 @@ class OutputParser:
         """Whether the token is part of the answer's text."""
         opening, closing = self._reading.think_tags or (None, None)
         was_thinking, tags = self._thinking == "open", self._reading.call_tags
-        if token_id == {"possible": opening, "open": closing}.get(self._thinking):
+        if self._thinking != "over" and token_id == (closing if was_thinking else opening):
             self._write(self._detokenizer.flush())
             self._thinking, self._skips_breaks, self._held_blanks = "over" if was_thinking else "open", True, ""
         elif self._calls and not was_thinking and token_id in (tags or ()):
@@ -114,7 +114,10 @@ class OutputParser:
             self._held_blanks = text
         else:
             self._thinking = "over"
-            self._take(self._calls.push(text) if self._calls else [Found("text", text)])
+            if self._calls:
+                self._take(self._calls.push(text))
+            elif not self._scanner.found:
+                self._add_answer(text)
 
     def _flush(self) -> None:
         if self._thinking == "possible":
@@ -130,14 +133,17 @@ class OutputParser:
             if self._scanner.found or (kind != "arguments" and self._reading.ends_after_one_call and self.output.calls):
                 return
             if kind == "text":
-                is_too_early = self.output.num_tokens <= self._reading.min_tokens
-                self._add("text", text if is_too_early else self._scanner.push(text))
+                self._add_answer(text)
             elif kind == "arguments":
                 self._add("call", text)
             else:
                 self._add("text", self._scanner.release())
                 self.output.blocks.append(Block("call", text))
                 self._delta.pieces.append((self.output.blocks[-1], ""))
+
+    def _add_answer(self, text: str) -> None:
+        is_too_early = self.output.num_tokens <= self._reading.min_tokens
+        self._add("text", text if is_too_early else self._scanner.push(text))
 
     def _add(self, kind: Kind, text: str) -> None:
         if not text:

@@ -29,7 +29,8 @@ def count_pages(backend: Backend, pool_bytes: int | None, page_bytes: int) -> in
         pool_bytes = backend.default_pool_bytes()
         if pool_bytes < least:
             raise LoadError(f"Too little memory on {backend.device} is left for the cache. Use a smaller model.")
-    elif pool_bytes < least:
+        return pool_bytes // page_bytes
+    if pool_bytes < least:
         raise LoadError(f"--cache-device is too small: this model needs at least {format_bytes(least)}.")
     require_memory(pool_bytes, backend.free_bytes(), f"on {backend.device} for --cache-device")
     return pool_bytes // page_bytes

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from preheat.cache.pool import PagePool
 from preheat.engine.admission import Admission, Lack
 from preheat.engine.sequence import Sequence
-from preheat_model.batch import pages_for
+from preheat_model.batch import PAGE_SIZE, pages_for
 
 
 class Lineup:
@@ -39,6 +39,8 @@ class Lineup:
         """Give each running sequence a page for its next token, and admit those that there is room for."""
         before, self.awaits_pause = self.num_preemptions, False
         for sequence in self.running[:]:
+            if sequence.lease and sequence.num_known_tokens <= len(sequence.lease.pages) * PAGE_SIZE:
+                continue
             wanted = sequence.num_scheduled_tokens + sequence.num_tokens_behind
             while sequence.lease and not self._pool.grow(sequence.lease, wanted):
                 greediest = self._greediest()

@@ -78,6 +78,7 @@ class StepLoop:
             self._scheduler.commit(step, samples, now - self._started_at)
             self._started_at = now
         self._send(self._scheduler.take_report())
+        self._scheduler.publish()
         self._cache.write_behind(self._scheduler.budget.seconds)
         return current is not None
 

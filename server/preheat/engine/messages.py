@@ -3,7 +3,7 @@
 import math
 import pickle
 from array import array
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -223,5 +223,15 @@ class Load(NamedTuple):
 class Report(NamedTuple):
     events: list[Event]
     load: Load
-    counts: Counter[Counted]
+    counts: Mapping[Counted, int]
     """Since the last report."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle would call into Python twice for each named tuple, and a report may hold hundreds of tokens."""
+        events = [tuple(event) if type(event) is Token else event for event in self.events]
+        return _unpickle_report, (events, tuple(self.load), dict(self.counts))
+
+
+def _unpickle_report(events: list[Any], load: tuple[int, ...], counts: dict[Counted, int]) -> Report:
+    events = [tuple.__new__(Token, event) if type(event) is tuple else event for event in events]
+    return Report(events, Load(*load), counts)

@@ -5,7 +5,7 @@
 
 from collections import Counter
 from concurrent.futures import Future
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -19,9 +19,11 @@ from preheat.engine.lineup import Lineup
 from preheat.engine.messages import Counted, Event, Failed, Job, Load, Prefilled, Report, Scored, Token
 from preheat.engine.sequence import JobState, Sequence
 from preheat.engine.step import Step
-from preheat_model.batch import PAGE_SIZE, Chunk
+from preheat_model.batch import PAGE_SIZE
 from preheat_model.sampling.grammar import Matcher
 from preheat_model.sampling.params import Sample
+
+_is_finite = attrgetter("is_finite")
 
 
 class Limits(NamedTuple):
@@ -41,6 +43,7 @@ class Scheduler:
         self._jobs: dict[int, JobState] = {}
         self._events: list[Event] = []
         self._counts = Counter[Counted]()
+        self._unpublished: list[tuple[Sequence, bool]] = []  # with whether it is done
         self.admission = Admission(cache, budget.seconds, self._events.append, limits.min_cached_tokens)
         self.lineup = Lineup(self.admission, self.pool, limits.max_sequences)
         self.running = self.lineup.running
@@ -49,7 +52,7 @@ class Scheduler:
         """The prompt and `max_tokens` together must fit into the pool."""
         self._jobs[job_id] = state = JobState(job_id, job, grammar=grammar)
         owner, num_choices = job.scope.owner, job.num_choices if job.max_tokens else 1
-        state.sequences += (Sequence(state, choice, owner, job.prompt) for choice in range(num_choices))
+        state.sequences += (Sequence(state, job, choice, owner, job.prompt) for choice in range(num_choices))
         self.lineup.add(state.sequences)
 
     def cancel(self, job_id: int, choice: int | None = None) -> None:
@@ -90,31 +93,33 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         self.lineup.refill()
-        streams = [sequence for sequence in self.running if sequence.num_tokens_behind == 1]
+        streams, behind = list[Sequence](), list[Sequence]()
+        for sequence in self.running:
+            if num_behind := sequence.num_tokens_behind:
+                (streams if num_behind == 1 else behind).append(sequence)
         # Those that share pages become neighbours, and a back end reads what neighbours share once for them all.
         streams.sort(key=attrgetter("lease.pages"))
-        behind = [sequence for sequence in self.running if sequence.num_tokens_behind > 1]
         room = self._limits.max_step_tokens - len(streams)
-        grants = [
-            *((stream, 1) for stream in streams),
-            *self.budget.share(behind, max_tokens=room, busy=bool(streams)),
-        ]
-        if not grants:
+        shares = list(self.budget.share(behind, max_tokens=room, busy=bool(streams)))
+        if not (streams or shares):
             return None
         step = Step(only_decodes=not behind)
-        step.spent_budget = sum(count for _, count in grants) < sum(s.num_tokens_behind for s in streams + behind)
+        step.spent_budget = sum(count for _, count in shares) < sum(each.num_tokens_behind for each in behind)
         may_draft = step.only_decodes and not any(stream.num_pending_tokens for stream in streams)
         drafts = self._propose(streams) if may_draft else {}
-        spare_rows = self._limits.max_sequences - len(grants)
-        for sequence, num_tokens in grants:
+        for stream in streams:
+            step.add(stream, 1, self._with_room(stream, drafts[stream]) if stream in drafts else NO_DRAFT)
+        spare_rows = self._limits.max_sequences - len(streams) - len(shares)
+        for sequence, num_tokens in shares:
             if sequence.state.is_scoring and num_tokens > 1:
                 num_tokens = min(num_tokens, 1 + spare_rows)
                 spare_rows -= num_tokens - 1
                 step.spent_budget = False  # all those logits would spoil the measure
-            step.add(sequence, num_tokens, self._with_room(sequence, drafts.get(sequence, NO_DRAFT)))
+            step.add(sequence, num_tokens, NO_DRAFT)
         return step
 
     def commit(self, step: Step, samples: list[Sample], seconds: float) -> None:
+        """`publish` must follow. The step's report can go out in between."""
         if step.spent_budget:
             work = sum(self.budget.work(chunk.start, chunk.stop - chunk.start) for chunk in step.chunks)
             self.budget.observe(work, seconds)
@@ -122,13 +127,27 @@ class Scheduler:
         self._counts["drafted_tokens"] += num_drafted
         if self._drafter:
             self._drafter.costs.observe(Observed(len(step.chunks), num_drafted, seconds) if step.only_decodes else None)
-        unread = iter(samples)
-        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-            results, draft = list(islice(unread, chunk.num_logits)), step.drafts.get(sequence, NO_DRAFT)
-            stop = chunk.stop - len(draft.token_ids)
-            self._counts["preheated_tokens" if sequence.job.is_background else "computed_tokens"] += stop - chunk.start
+        row, num_computed, num_preheated = 0, 0, 0
+        for sequence, (start, stop, _, num_logits) in zip(step.sequences, step.chunks, strict=True):
+            results, draft, row = samples[row : row + num_logits], step.drafts.get(sequence, NO_DRAFT), row + num_logits
+            stop -= len(draft.token_ids)
+            if sequence.job.is_background:
+                num_preheated += stop - start
+            else:
+                num_computed += stop - start
             if sequence.lease and self._is_sound(sequence, results, draft):  # it may have ended during the step
-                self._advance(sequence, chunk._replace(stop=stop), results, draft)
+                self._advance(sequence, start, stop, results, draft)
+        self._counts["computed_tokens"] += num_computed
+        self._counts["preheated_tokens"] += num_preheated
+
+    def publish(self) -> None:
+        """Offer the committed KV to others, and end those that are done. A long prompt's takes milliseconds."""
+        for sequence, is_done in self._unpublished:
+            if sequence.lease and is_done:
+                self._end(sequence)
+            elif sequence.lease:
+                self.pool.publish(sequence.lease, sequence.token_ids, sequence.num_computed_tokens)
+        self._unpublished.clear()
 
     def take_report(self) -> Report:
         pool = self.pool
@@ -155,7 +174,7 @@ class Scheduler:
         return draft if self.pool.grow(sequence.lease, len(sequence.token_ids) + len(draft.token_ids)) else NO_DRAFT
 
     def _is_sound(self, sequence: Sequence, results: list[Sample], draft: Draft) -> bool:
-        job_id, is_finite = sequence.state.job_id, all(sample.is_finite for sample in results)
+        job_id, is_finite = sequence.state.job_id, all(map(_is_finite, results))
         if sequence.matcher and (failure := sequence.matcher.failure):
             self.fail(Failed(job_id, "grammar", str(failure)))
         elif not is_finite and draft.token_ids:  # the draft may be to blame, so the token runs again without
@@ -165,25 +184,22 @@ class Scheduler:
             self.fail(Failed(job_id, "not_finite", "The model's output is not a finite number."))
         return is_finite and sequence.lease is not None
 
-    def _advance(self, sequence: Sequence, chunk: Chunk, results: list[Sample], draft: Draft) -> None:
-        """`chunk` is without its draft."""
-        assert sequence.lease
+    def _advance(self, sequence: Sequence, start: int, stop: int, results: list[Sample], draft: Draft) -> None:
+        """`stop` is where its draft starts."""
         if sequence.state.is_scoring:
-            self._report_scores(sequence.state, chunk, results)
-        sequence.num_computed_tokens = chunk.stop
-        is_done = chunk.stop == len(sequence.token_ids) and self._accept(
+            self._report_scores(sequence.state, start, results)
+        sequence.num_computed_tokens = stop
+        is_done = stop == len(sequence.token_ids) and self._accept(
             sequence, results[-1 - len(draft.token_ids) :], draft
         )
         # Others may be waiting for a prompt's last token. Output can wait for its page to fill.
-        has_filled_page = sequence.num_computed_tokens // PAGE_SIZE > chunk.start // PAGE_SIZE
-        if chunk.start < len(sequence.job.prompt) or chunk.stop - chunk.start > 1 or has_filled_page:
-            self.pool.publish(sequence.lease, sequence.token_ids, sequence.num_computed_tokens)
-        if is_done:
-            self._end(sequence)
+        has_filled_page = sequence.num_computed_tokens // PAGE_SIZE > start // PAGE_SIZE
+        if is_done or has_filled_page or start < len(sequence.job.prompt) or stop - start > 1:
+            self._unpublished.append((sequence, is_done))
 
-    def _report_scores(self, state: JobState, chunk: Chunk, results: list[Sample]) -> None:
+    def _report_scores(self, state: JobState, start: int, results: list[Sample]) -> None:
         """A sequence that was preempted may score some tokens a second time."""
-        news = results[state.num_scored_tokens - chunk.start : len(state.job.prompt) - 1 - chunk.start]
+        news = results[state.num_scored_tokens - start : len(state.job.prompt) - 1 - start]
         state.num_scored_tokens += len(news)
         self._events.append(Scored(state.job_id, [sample.logprobs for sample in news if sample.logprobs]))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from preheat.cache.keys import Owner
 from preheat.cache.nodes import Visit
 from preheat.cache.pool import Lease
-from preheat.engine.messages import FinishReason, Job
+from preheat.engine.messages import FinishReason, Job, ThinkingBudget
 from preheat_model.sampling.grammar import Matcher
 from preheat_model.sampling.params import Draw, Sample, SamplingParams
 
@@ -34,9 +34,10 @@ class JobState:
         return self.job.prompt_logprobs is not None and self.num_scored_tokens < len(self.job.prompt) - 1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     state: JobState
+    job: Job
     choice: int
     owner: Owner
     token_ids: "array[int]"
@@ -58,10 +59,8 @@ class Sequence:
     matcher: Matcher | None = None
     excess_surprise: float = 0.0
     shuns_drafts: bool = False
-
-    @property
-    def job(self) -> Job:
-        return self.state.job
+    next_guess_at: int = 0
+    """By the drafter's count of its proposals."""
 
     @property
     def num_known_tokens(self) -> int:
@@ -84,9 +83,10 @@ class Sequence:
     @property
     def num_tokens_behind(self) -> int:
         """Zero while loading, and if the token in flight will be the last."""
-        if self.is_loading or 0 < self.job.max_tokens <= self.num_known_tokens - len(self.job.prompt):
+        job, num_known = self.job, len(self.token_ids) + self.num_pending_tokens
+        if self.is_loading or 0 < job.max_tokens <= num_known - len(job.prompt):
             return 0
-        return self.num_known_tokens - self.num_scheduled_tokens
+        return num_known - self.num_scheduled_tokens
 
     @property
     def is_ready(self) -> bool:
@@ -102,16 +102,15 @@ class Sequence:
 
     def draw_at(self, position: int, history: "array[int]") -> Draw:
         """`history` is its tokens, followed by any draft."""
-        job = self.job
+        job, banned, start = self.job, self.job.banned_token_ids, len(self.job.prompt)
         if job.grammar and self.matcher is None:
             assert self.state.grammar
             self.matcher = self.state.grammar.result().copy()
-        banned = job.banned_token_ids
-        if position - len(job.prompt) < job.min_tokens:
+        if position - start < job.min_tokens:
             banned |= job.stop_token_ids
-        place = (self.choice, position, history, len(job.prompt))
+        forced = job.thinking_budget and self._forced_at(position, history, job.thinking_budget)
         return Draw(
-            job.sampling, *place, self._forced_at(position, history), banned, self.matcher, self.excess_surprise
+            job.sampling, self.choice, position, history, start, forced, banned, self.matcher, self.excess_surprise
         )
 
     def score_at(self, position: int) -> Draw:
@@ -125,9 +124,7 @@ class Sequence:
             return "stop"
         return None if self.num_tokens_left else "length"
 
-    def _forced_at(self, position: int, history: "array[int]") -> int | None:
-        if (budget := self.job.thinking_budget) is None:
-            return None
+    def _forced_at(self, position: int, history: "array[int]", budget: ThinkingBudget) -> int | None:
         start = len(self.job.prompt)
         if budget.opening is not None:
             lead = history[start : min(start + _OPENING_WITHIN, position)]

@@ -28,20 +28,22 @@ class Step:
     def add(self, sequence: Sequence, num_tokens: int, draft: Draft) -> None:
         assert sequence.lease
         start, stop = sequence.num_scheduled_tokens, sequence.num_scheduled_tokens + num_tokens
-        self.token_ids += sequence.token_ids[start:stop] + draft.token_ids
+        history, draws, first_row, num_drafted = sequence.token_ids, self.draws, len(self.draws), len(draft.token_ids)
+        self.token_ids += history[start:stop]
         if sequence.num_pending_tokens:
             self.token_ids.append(~sequence.pending_row)
-        history, first_row = sequence.token_ids, len(self.draws)
-        if draft.token_ids:
-            self.drafts[sequence], history = draft, history + draft.token_ids
-        if sequence.state.is_scoring:
-            self.draws += map(sequence.score_at, range(start + 1, min(stop + 1, len(sequence.job.prompt))))
+        if is_scoring := sequence.state.is_scoring:
+            draws += map(sequence.score_at, range(start + 1, min(stop + 1, len(sequence.job.prompt))))
         if stop == sequence.num_known_tokens and sequence.job.max_tokens > 0:
             sequence.num_pending_tokens += 1
-            sequence.pending_row = len(self.draws)
-            self.draws += (sequence.draw_at(stop + ahead, history) for ahead in range(len(draft.token_ids) + 1))
-        elif stop >= len(sequence.job.prompt) or not sequence.state.is_scoring:
-            self.draws.append(_CHECK_ONLY)
+            sequence.pending_row = len(draws)
+            draws.append(sequence.draw_at(stop, history))
+        elif stop >= len(sequence.job.prompt) or not is_scoring:
+            draws.append(_CHECK_ONLY)
+        if num_drafted:
+            self.token_ids += draft.token_ids
+            self.drafts[sequence], history = draft, history + draft.token_ids
+            draws += (sequence.draw_at(stop + 1 + ahead, history) for ahead in range(num_drafted))
         self.sequences.append(sequence)
-        self.chunks.append(Chunk(start, stop + len(draft.token_ids), sequence.lease.pages, len(self.draws) - first_row))
+        self.chunks.append(Chunk(start, stop + num_drafted, sequence.lease.pages, len(draws) - first_row))
         sequence.num_scheduled_tokens = stop

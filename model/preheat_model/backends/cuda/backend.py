@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix
-from preheat_model.backends.cuda import dense, fused, gpu, rotation, weights
+from preheat_model.backends.cuda import dense, fused, rotation, weights
 from preheat_model.backends.cuda.attention import PagedAttention
 from preheat_model.backends.cuda.fused import Projection
 from preheat_model.backends.cuda.graphs import Recorder
@@ -34,7 +34,6 @@ class CudaBackend(Backend):
         self, config: ModelConfig, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
     ) -> None:
         super().__init__(config, device, dtype, quantization)
-        gpu.keep_compiled_kernels()
         self.recorder = Recorder()
         self.drawn = torch.zeros(self.max_logit_rows, dtype=torch.int64, device=device)
         self.logits = torch.zeros(self.max_logit_rows, config.vocab_size, dtype=torch.float32, device=device)

@@ -5,7 +5,9 @@ idle between them. Such a kernel calls `let_next_start`, and then `wait_for_last
 and reads only what no kernel of this step writes: weights, the step's inputs, and the KV of earlier steps.
 """
 
+import contextlib
 import os
+import subprocess
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from preheat_model import host
+from preheat_model.errors import first_line
 
 
 class Gpu(NamedTuple):
@@ -31,9 +34,17 @@ def current() -> Gpu:
     return Gpu(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
 
 
-def keep_compiled_kernels() -> None:
-    if "TRITON_CACHE_DIR" not in os.environ:
-        triton.knobs.cache.dir = str(host.cache_folder() / "triton")
+def start_triton() -> str | None:
+    """Why it cannot run here, if it cannot. It builds its launcher with the system's C compiler."""
+    with contextlib.suppress(OSError):  # then Triton's own folder is used
+        (folder := host.cache_folder() / "triton").mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        return f"Triton needs a C compiler, Python's headers and a folder to write to ({first_line(error)})"
+    return None
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:

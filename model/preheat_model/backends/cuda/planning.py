@@ -20,16 +20,10 @@ _MAX_SHARING_TOKENS = 512  # of a step, from its first. Streams come first, and 
 _WAVES = 4
 
 
-class Tile(NamedTuple):
-    pages: int
-    """Where its chunk's row starts in the page table."""
-    first_token: int
-    num_tokens: int
-    start: int
-    stop: int
-    is_partial: bool
-    """Whether its tokens attend to other keys as well."""
-
+Tile = tuple[int, int, int, int, int, bool]
+"""Where its chunk's row starts in the page table; its first token; how many; its first key; the key after its last;
+and whether its tokens attend to other keys as well. A named tuple would cost several times as much to make.
+"""
 
 Piece = tuple[int, int, int, int, int, int]
 """Its tile's first five fields, with its own keys, and then the part that its first token gets.
@@ -69,7 +63,7 @@ def plan_attention(batch: Batch, sizes: Sequence[TileSize], taken: Sequence[rang
     small, large = sizes
     tiles: tuple[list[Tile], list[Tile]] = ([], [])
     for tile in _tiles(batch, large.num_tokens, taken):
-        tiles[tile.num_tokens > small.num_tokens].append(tile)
+        tiles[tile[2] > small.num_tokens].append(tile)
     owners: list[int] = []
     pieces = tuple(_cut(some, size, owners) for some, size in zip(tiles, sizes, strict=True))
     tokens = np.array(owners, np.int64)
@@ -83,13 +77,16 @@ def _tiles(batch: Batch, max_tokens: int, taken: Sequence[range]) -> Iterator[Ti
     for first, last, start, stop in _shared_prefixes(batch, taken[0].start if taken else _MAX_SHARING_TOKENS):
         covered[first:last] = [stop] * (last - first)
         for token in range(starts[first], starts[last], max_tokens):
-            yield Tile(first * width, token, min(max_tokens, starts[last] - token), start, stop, True)
+            yield first * width, token, min(max_tokens, starts[last] - token), start, stop, True
     for chunk, (first, last) in enumerate(pairwise(starts)):
-        for run in _without(range(first, last), taken) if taken else (range(first, last),):
+        if last - first == 1:  # a stream's next token, as most are
+            yield chunk * width, first, 1, covered[chunk], positions[chunk] + 1, covered[chunk] > 0
+            continue
+        for run in _without(range(first, last), taken):
             for token in run[::max_tokens]:
                 count = min(max_tokens, run.stop - token)
                 stop = positions[chunk] + token - first + count
-                yield Tile(chunk * width, token, count, covered[chunk], stop, covered[chunk] > 0)
+                yield chunk * width, token, count, covered[chunk], stop, covered[chunk] > 0
 
 
 def _without(tokens: range, taken: Sequence[range]) -> Iterator[range]:
@@ -122,10 +119,10 @@ def _shared_prefixes(batch: Batch, num_tokens: int) -> Iterator[tuple[int, int, 
 
 def _cut(tiles: list[Tile], size: TileSize, owners: list[int]) -> list[Piece]:
     """`owners` gets the token of each new part."""
-    total, wanted, pieces = sum(tile.stop - tile.start for tile in tiles), size.count_wanted(len(tiles)), []
+    total, wanted, pieces = sum([tile[4] - tile[3] for tile in tiles]), size.count_wanted(len(tiles)), []
     for pages, first, num_tokens, start, stop, is_partial in tiles:
-        num_blocks = -(-(stop - start) // KEY_BLOCK)
-        step = -(-num_blocks // ((stop - start) * wanted // total or 1)) * KEY_BLOCK
+        count = (stop - start) * wanted // total or 1
+        step = -((start - stop) // (count * KEY_BLOCK)) * KEY_BLOCK
         if stop - start <= step and not is_partial:
             pieces.append((pages, first, num_tokens, start, stop, 0))
             continue

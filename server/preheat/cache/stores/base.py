@@ -24,6 +24,9 @@ class PageMover(Protocol):
 
     def read_page(self, page: int, num_tokens: int, target: Buffer) -> None: ...
 
+    def begin_load(self) -> None:
+        """Once, before a load's first `write_pages`. It waits for the steps in flight."""
+
     def write_pages(self, pages: Sequence[int], sources: Sequence[Buffer]) -> None: ...
 
 

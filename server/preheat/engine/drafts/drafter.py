@@ -25,11 +25,16 @@ class Drafter:
     def __init__(self) -> None:
         self.costs, self.earlier_outputs = StepCosts(), EarlierOutputs()
         self._odds = {is_greedy: Odds() for is_greedy in (False, True)}
+        self._num_proposals = 0
         self._guessers: dict[Sequence, Guesser] = {}
 
     def propose(self, streams: list[Sequence], max_tokens: int) -> dict[Sequence, Draft]:
         least = self.costs.least_chance(len(streams))
-        offers = [(chance, stream) for stream in streams for chance in self._chances(stream, len(streams), least)]
+        self._num_proposals += 1
+        awake = [stream for stream in streams if stream.next_guess_at <= self._num_proposals]
+        offers = [(chance, stream) for stream in awake for chance in self._chances(stream, len(streams), least)]
+        if not offers:
+            return {}
         offers.sort(key=lambda offer: -offer[0])
         count = self.costs.best_count(len(streams), [chance for chance, _ in offers[:max_tokens]])
         return {stream: self._draft(stream, n) for stream, n in Counter(stream for _, stream in offers[:count]).items()}
@@ -45,15 +50,13 @@ class Drafter:
             return []
         if (guesser := self._guessers.get(sequence)) is None:
             guesser = self._guessers[sequence] = Guesser(sequence.job, self._odds[sequence.job.sampling.plan.is_greedy])
-        if guesser.pause:  # in a large batch only long matches pay, and those can be found late
-            guesser.pause -= 1
-            return []
         guesser.catch_up(sequence.token_ids)
         if not guesser.is_following:
             forced = sequence.matcher.forced_after(sequence.output) if sequence.matcher else NO_DRAFT.token_ids
             guesser.search(self.earlier_outputs.of(sequence.owner), forced)
         chances = guesser.chances(least)[: sequence.num_tokens_left - 1]
-        guesser.pause = 0 if chances else num_streams // _SEARCHES_PER_STEP
+        if not chances:  # in a large batch only long matches pay, and those can be found late
+            sequence.next_guess_at = self._num_proposals + 1 + num_streams // _SEARCHES_PER_STEP
         return chances
 
     def _draft(self, sequence: Sequence, count: int) -> Draft:

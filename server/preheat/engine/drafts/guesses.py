@@ -54,7 +54,6 @@ class Guesser:
         self._prediction = self._context[-LONGEST_MATCH:] + as_text(job.prediction) if job.prediction else ""
         self._num_right = self._num_expected = 0.0
         self.guess: Guess | None = None
-        self.pause = 0
 
     def catch_up(self, token_ids: "array[int]") -> None:
         news = as_text(token_ids[len(self._context) :])

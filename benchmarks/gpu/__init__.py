@@ -1,0 +1,1 @@
+"""The GPU workloads. docs/performance.md describes them."""
