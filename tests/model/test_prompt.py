@@ -226,3 +226,19 @@ def test_a_raw_prompt_begins_with_one_opening_token(smol_folder, tmp_path):
     build = PromptBuilder(ours, ChatTemplate(CHATML, {})).build
     assert list(build(RawPrompt("Hi")).token_ids) == list(build(RawPrompt("<|endoftext|>Hi")).token_ids) == expected
     assert list(build(RawPrompt("Hi", adds_opening=False)).token_ids) == expected[1:]
+
+
+@given(st.lists(st.integers(0, 151_935) | st.integers(151_640, 151_680) | st.integers(0, 255), min_size=1, max_size=30))
+def test_a_prompt_of_token_ids_has_the_tokenizers_own_text(qwen_folder, token_ids):
+    assert builder(qwen_folder).build(RawPrompt(token_ids)).text == tokenizers_of(qwen_folder)[1].decode(token_ids)
+
+
+def test_a_prompt_has_the_same_offsets_as_text_and_as_token_ids(qwen_folder):
+    build = builder(qwen_folder).build
+    prompt = build(RawPrompt("<|im_start|><|im_start|>Grüße, 𒐫 und 你好!<|im_end|>\n<|im_end|>"))
+    assert build(RawPrompt(list(prompt.token_ids))).offsets.tolist() == prompt.offsets.tolist()
+
+
+def test_a_field_named_like_a_method_does_not_hide_it(smol_folder):
+    messages, source = [{"role": "user", "content": "Hi", "items": "x"}], "{{ messages[0].items() | list | length }}"
+    assert builder(smol_folder, source).build(Conversation(messages)).text == "3"

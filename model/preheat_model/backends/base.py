@@ -170,7 +170,9 @@ class Backend(ABC):
 
     def rehearse(self, compute: Callable[[], Tensor]) -> Tensor:
         """Run what takes the most memory, all in the first page, and return its logits."""
-        max_context = len(self.rotations)
+        return self._run_full_step(compute, len(self.rotations))
+
+    def _run_full_step(self, compute: Callable[[], Tensor], max_context: int) -> Tensor:
         length, pages = min(self.max_step_tokens, max_context), [0] * pages_for(max_context)
         chunks = [Chunk(max_context - length, max_context, pages, min(length, self.max_logit_rows))]
         if rest := self.max_step_tokens - length:  # a short context still lets many prompts fill a step

@@ -52,10 +52,12 @@ class CudaBackend(Backend):
     # The start
 
     def rehearse(self, compute: Callable[[], Tensor]) -> Tensor:
-        super().rehearse(compute)
+        """Later positions take no more memory here, and would take a small GPU many seconds."""
+        max_context = len(self.rotations)
+        self._run_full_step(compute, min(max_context, self.max_step_tokens))
         self._record(compute, self._graph_shapes()[-1])
-        self._dense.measure(self._paged, self.kv, len(self.rotations))
-        return super().rehearse(compute)  # now with cuDNN
+        self._dense.measure(self._paged, self.kv, max_context)
+        return self._run_full_step(compute, min(max_context, 2 * self.max_step_tokens))  # now with cuDNN
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
         shapes = tqdm(self._graph_shapes()[::-1], desc="Compiling and recording CUDA graphs", leave=False, delay=1)

@@ -101,12 +101,10 @@ class DenseAttention:
         own = self._gather(kv, lists, run.pages, range(base, run.position + count), run.square)
         means, lse = self.fused_attention(_padded(queries, offset, run.square), *own, is_causal=True)
         out.copy_(means[offset : offset + count])
-        lse = lse[offset : offset + count]
+        strips = list(zip(*(each.split(self._strip) for each in (queries, out, lse[offset:][:count])), strict=True))
         for start in range(0, base, self._block):
             earlier = self._gather(kv, lists, run.pages, range(start, start + self._block), self._block)
-            for strip, merged, merged_lse in zip(
-                *(each.split(self._strip) for each in (queries, out, lse)), strict=True
-            ):
+            for strip, merged, merged_lse in strips:
                 means, part_lse = self.fused_attention(_padded(strip, 0, self._strip), *earlier, is_causal=False)
                 means, part_lse = means[: len(strip)], part_lse[: len(strip)]
                 merged.lerp_(means, (part_lse - merged_lse).sigmoid_()[..., None].to(means.dtype))
