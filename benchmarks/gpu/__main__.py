@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -55,6 +56,7 @@ def measure_ours(rows: list[Row], folders: dict[str, Path], device: str) -> dict
         command = preheat_command(str(folders[setup.model]), flags)
         with running(workloads.changed_worker(setup.change, command) if setup.change else command) as server:
             cells |= {row.name: _cell(row.name, partial(_ask, row, server)) for row in some}
+        time.sleep(2)  # the driver takes a moment to free a killed worker's memory
     return cells
 
 

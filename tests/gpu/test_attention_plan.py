@@ -65,3 +65,8 @@ def test_a_shared_prefix_is_read_once_and_fills_the_gpu(num_prefixes):
     own, shared = plan_attention(Batch.of(chunks), H100).pieces
     assert sum(stop - start for _, _, _, start, stop, _ in own + shared) == num_prefixes * 8192 + 64 * 9
     assert len(shared) == H100[1].wave
+
+
+def test_equal_pages_are_shared_only_as_far_as_both_chunks_look_back():
+    own, _ = plan_attention(Batch.of([Chunk(start, start + 1, [0] * 40) for start in (130, 600)]), H100).pieces
+    assert max(stop for _, _, num_tokens, _, stop, _ in own if num_tokens == 2) == 130

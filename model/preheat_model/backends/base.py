@@ -76,6 +76,8 @@ class Backend(ABC):
     ) -> None:
         self.config, self.device, self.quantization = config, device, quantization
         self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
+        self.word = torch.int64 if device.type == "mps" else torch.complex128
+        """The device's widest type, in which pages are copied."""
         self._working_bytes = 0
 
     def describe_device(self) -> str:
@@ -119,12 +121,12 @@ class Backend(ABC):
         else:
             self.kv = torch.zeros(shape, dtype=self.kv_dtype, device=self.device)
         # Torch would cut the copy of a page's strided view into a kernel for each 2 GiB of the pool.
-        self._rows = self.kv.view(-1, PAGE_SIZE * config.head_dim).view(torch.int64)
+        self._rows = self.kv.view(-1, PAGE_SIZE * config.head_dim).view(self.word)
         self._first_rows = torch.arange(0, len(self._rows), num_pages, device=self.device)
         self.rotations = rotation_table(config.rope, config.head_dim, max_context).to(self.device)
 
     def read_page(self, page: int) -> Tensor:
-        """A copy, on the device, as 64-bit words."""
+        """A copy, on the device, in words."""
         return self._rows.index_select(0, self._first_rows + page)
 
     def write_page(self, page: int, words: Tensor) -> None:

@@ -26,7 +26,7 @@ class KvMover:
 
     def read_page(self, page: int, num_tokens: int, target: NDArray[np.uint8]) -> None:
         """The page's step must have finished. Later slots hold what an earlier user left, so they are blanked."""
-        words = torch.frombuffer(target, dtype=torch.int64)
+        words = torch.frombuffer(target, dtype=self._backend.word)
         with self._on(self._reads):
             words.copy_(self._backend.read_page(page).view(-1), non_blocking=self._is_cuda)
         if num_tokens < PAGE_SIZE:
@@ -41,7 +41,7 @@ class KvMover:
     def write_pages(self, pages: Sequence[int], sources: Sequence[NDArray[np.uint8]]) -> None:
         with self._on(self._writes):
             for page, source in zip(pages, sources, strict=True):
-                words = torch.frombuffer(source, dtype=torch.int64)
+                words = torch.frombuffer(source, dtype=self._backend.word)
                 self._backend.write_page(page, words.to(self._backend.device, non_blocking=self._is_cuda))
 
     @contextmanager
