@@ -119,8 +119,18 @@ def _cpu_attention(_, queries, keys, values, *, is_causal):
 def pretending(num_processors=4):
     chain, run, builder = Chain(), interpreter.InterpretedFunction.run, interpreter.interpreter_builder
 
+    prepared, call = set(), interpreter.InterpretedFunction.__call__
+
+    def call_quickly(function, *arguments, **options):
+        """The interpreter prepares the language anew for each call of a helper, which is a third of its time."""
+        if function.fn.__module__ in prepared:
+            return function.rewrite()(*arguments, **options)
+        prepared.add(function.fn.__module__)
+        return call(function, *arguments, **options)
+
     def run_or_record(kernel, *arguments, launch_pdl=False, **options):
         def launch():
+            prepared.clear()
             with _disable_current_modes(), chain.launch(launch_pdl), np.errstate(all="ignore"):
                 run(kernel, *arguments, **options)
 
@@ -137,6 +147,7 @@ def pretending(num_processors=4):
         patch.setattr(gpu, "gdc_launch_dependents", lambda: None)
         patch.setattr(gpu, "gdc_wait", chain.wait)
         patch.setattr(interpreter.InterpretedFunction, "run", run_or_record)
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call_quickly)
         _before(patch, builder, "set_grid_idx", lambda *_: chain.start_program())
         _before(patch, builder, "create_masked_load", lambda at, mask, *_: chain.read(addresses(at, mask)))
         _before(patch, builder, "create_masked_store", lambda at, _, mask, *__: chain.write(addresses(at, mask)))
