@@ -35,7 +35,8 @@ def cluster(model, store, home):
     with (home / "log").open("w") as log:
         process = subprocess.Popen([*command, "--cache-disk", "0"], stdout=log, stderr=log, env=environment(**quiet))
     try:
-        wait_for(lambda: "2 replicas" in (home / "log").read_text() or process.poll() is not None, 100)
+        # Our own line. Ray logs "2 replicas" too, while they are still starting.
+        wait_for(lambda: "on 2 replicas at" in (home / "log").read_text() or process.poll() is not None, 200)
         assert process.poll() is None
         yield psutil.Process(process.pid)
         process.send_signal(signal.SIGTERM)
