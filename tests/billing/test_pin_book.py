@@ -71,8 +71,38 @@ def test_the_quota_counts_overlaps_once_and_is_divided_among_tenants(tmp_path):
     assert statuses(641, scope=Scope("b")) == ["no_room"]
     assert statuses(640, scope=Scope("b")) == ["pinned"]
     assert statuses(640, 704) == ["pinned", "no_room"]
-    assert statuses(1, scope=Scope("c")) == ["no_room"]
+    assert statuses(426, 427, scope=Scope("c")) == ["pinned", "no_room"]
     assert statuses(9, min_tokens=10) == ["too_short"]
+
+
+def test_a_newcomer_gets_its_share_and_the_excess_of_others_runs_out(store, clock):
+    def pin(first, *lengths, tenant="a"):
+        wishes = [(length, 1000) for length in lengths]
+        return settle(store.data_dir, *wishes, url=store.url, first=first, scope=Scope(tenant), max_tokens=1280)
+
+    for first in range(4):
+        clock[0] += 1
+        assert pin(first, 320).statuses == ["pinned"]
+    assert pin(0, 224, tenant="b").statuses == ["pinned"]
+
+    clock[0] += 900
+    hits = [pin(first, 320) for first in (3, 2, 1, 0)]
+    assert [hit.covered_tokens for hit in hits] == [320] * 4
+    assert [hit.statuses[0] for hit in hits] == ["no_room", "no_room", "pinned", "pinned"]
+    assert pin(0, tenant="b").covered_tokens == 224
+
+    clock[0] += 200
+    assert [pin(first).covered_tokens for first in range(4)] == [320, 320, 0, 0]
+
+
+def test_a_pin_that_is_larger_than_the_share_does_not_end_the_younger_ones(tmp_path, clock):
+    for first, length, tenant in [(0, 1000, "a"), (1, 200, "a"), (0, 640, "b")]:
+        clock[0] += 1
+        assert settle(tmp_path, (length, 300), first=first, scope=Scope(tenant), max_tokens=1280).statuses == ["pinned"]
+    for _ in range(2):
+        clock[0] += 200
+        covered = [settle(tmp_path, first=first, scope=Scope("a"), max_tokens=1280).covered_tokens for first in (0, 1)]
+    assert covered == [0, 200]
 
 
 def test_servers_that_race_cannot_pass_the_quota(store):

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import time
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 import sqlalchemy as sa
 
 from preheat.billing.database import Database
+from preheat.billing.pin_shares import BLOCK_DIGEST, BLOCK_TOKENS, PinShare, PinSize
 from preheat.billing.tables import matching, pins
 from preheat.cache.keys import Owner, Selection, digest_fields
 from preheat.errors import StorageError
@@ -20,9 +20,6 @@ from preheat.errors import StorageError
 logger = logging.getLogger(__name__)
 
 PinStatus = Literal["pinned", "too_short", "no_room", "not_recorded"]
-
-_BLOCK = 64  # pins that overlap count once against the quota, in blocks of this many tokens
-_BLOCK_DIGEST = np.dtype(np.uint64)
 
 
 class Wish(NamedTuple):
@@ -69,8 +66,8 @@ class Prefixes:
         return digests
 
     def blocks(self, length: int) -> bytes:
-        digests = self.digests(range(_BLOCK, length + 1, _BLOCK)).values()
-        return b"".join(digest[: _BLOCK_DIGEST.itemsize] for digest in digests)
+        digests = self.digests(range(BLOCK_TOKENS, length + 1, BLOCK_TOKENS)).values()
+        return b"".join(digest[: BLOCK_DIGEST.itemsize] for digest in digests)
 
 
 class PinBook:
@@ -80,7 +77,7 @@ class PinBook:
     def settle(
         self, prompt: Prefixes, wishes: Sequence[Wish], *, arrived_at: float, max_tokens: int, is_quote: bool = False
     ) -> Pinning:
-        """Renew the pins that the prompt hits, and make those of its wishes that fit: all pins share `max_tokens`."""
+        """Renew the pins that the prompt hits and make its wishes, within the tenant's share of `max_tokens`."""
         pinning = Pinning(statuses=["not_recorded"] * len(wishes))
         if not (wishes or self._database.exists):
             return pinning
@@ -91,8 +88,9 @@ class PinBook:
             if hit or wishes:
                 with self._database.transaction(writes="pins") as connection:
                     connection.execute(pins.delete().where(pins.c.expires_at < arrived_at - _GRACE_SECONDS))
-                    _renew(connection, [pin.digest for pin in hit])
-                    granted = {wish: self._grant(connection, prompt, wish, max_tokens) for wish in sorted(wishes)}
+                    share = PinShare(connection, prompt.owner.tenant, max_tokens)
+                    _renew(connection, [pin.digest for pin in hit if pin.digest not in share.excess])
+                    granted = {wish: self._grant(connection, prompt, wish, share) for wish in sorted(wishes)}
                     live = _pins_on(connection, prompt, time.time())
                     if is_quote:
                         connection.rollback()
@@ -115,17 +113,19 @@ class PinBook:
             with self._database.transaction(writes="pins") as connection:
                 connection.execute(pins.delete().where(*matching(pins, selection)))
 
-    def _grant(self, connection: sa.Connection, prompt: Prefixes, wish: Wish, max_tokens: int) -> PinStatus:
+    def _grant(self, connection: sa.Connection, prompt: Prefixes, wish: Wish, share: PinShare) -> PinStatus:
         if wish.num_tokens < self._min_tokens:
             return "too_short"
         now, (digest,) = time.time(), prompt.digests([wish.num_tokens]).values()
         same = pins.c.digest == digest
         if old_ttl := connection.scalar(sa.select(pins.c.ttl_seconds).where(same, pins.c.expires_at > now)):
+            if digest in share.excess:
+                return "no_room"
             ttl = max(old_ttl, wish.ttl_seconds)
             connection.execute(pins.update().where(same).values(ttl_seconds=ttl, expires_at=now + ttl))
             return "pinned"
         tenant, blocks = prompt.owner.tenant, prompt.blocks(wish.num_tokens)
-        if not _fits(connection, _Claim(tenant, wish.num_tokens, blocks), max_tokens):
+        if not share.has_room_for(PinSize(digest, wish.num_tokens, blocks)):
             return "no_room"
         identity = {"digest": digest, "tenant": tenant, "owner": prompt.owner.key, "model": prompt.model}
         connection.execute(pins.delete().where(same))
@@ -141,12 +141,6 @@ _LIVE_PIN = [pins.c[name] for name in LivePin._fields]
 _GRACE_SECONDS = 3600  # a request that arrived while a pin was live may still be waiting
 
 
-class _Claim(NamedTuple):
-    tenant: str
-    num_tokens: int
-    blocks: bytes
-
-
 def _pins_on(connection: sa.Connection, prompt: Prefixes, now: float) -> list[LivePin]:
     conditions = (pins.c.owner == prompt.owner.key, pins.c.expires_at > now, pins.c.num_tokens <= len(prompt))
     candidates = list(map(LivePin._make, connection.execute(sa.select(*_LIVE_PIN).where(*conditions))))
@@ -158,24 +152,3 @@ def _renew(connection: sa.Connection, digests: list[bytes]) -> None:
     connection.execute(
         pins.update().where(pins.c.digest.in_(digests)).values(expires_at=time.time() + pins.c.ttl_seconds)
     )
-
-
-def _fits(connection: sa.Connection, new: _Claim, max_tokens: int) -> bool:
-    """All pins must fit together, and a tenant gets an equal share among those that have any."""
-    is_live = pins.c.expires_at > time.time()
-    totals = sa.select(pins.c.tenant, sa.func.sum(pins.c.num_tokens)).where(is_live).group_by(pins.c.tenant)
-    use = defaultdict(int, {row[0]: row[1] for row in connection.execute(totals)})
-    use[new.tenant] += new.num_tokens
-
-    def fits() -> bool:
-        return use[new.tenant] <= max_tokens // len(use) and sum(use.values()) <= max_tokens
-
-    if fits():  # even with overlaps counted twice, which is much quicker to find out
-        return True
-    rows = connection.execute(sa.select(*(pins.c[name] for name in _Claim._fields)).where(is_live))
-    claims = [new, *map(_Claim._make, rows)]
-    for tenant in use:
-        own = [claim for claim in claims if claim.tenant == tenant]
-        blocks = np.unique(np.frombuffer(b"".join(claim.blocks for claim in own), _BLOCK_DIGEST))
-        use[tenant] = len(blocks) * _BLOCK + sum(claim.num_tokens % _BLOCK for claim in own)
-    return fits()
