@@ -15,9 +15,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from preheat.api.errors import error_response
 from preheat.billing.keys import OPERATOR, STALE_SECONDS, Key, KeyRing, Lookup, digest_key
 from preheat.errors import ForbiddenError, RequestError, StorageError, UnauthorizedError
+from preheat.thread_pools import KEY_LOOKUPS
 
 _OPEN_PATHS = ("/", "/health")
 CONSOLE_FILES = "/console/"
+_MONITORING_PATIENCE_SECONDS = 0.5
 
 
 class AccessRules(NamedTuple):
@@ -66,14 +68,17 @@ class AccessControl:
         return OPERATOR
 
     async def _look_up(self, digests: tuple[str, ...], may_be_stale: bool) -> Lookup:
-        """Monitoring may go by an old answer, since it is needed most while the database is down."""
-        now, known = time.monotonic(), self._lookups.get(digests)
+        """Monitoring may go by an old answer, since it is needed most while the database is locked or down."""
+        now = time.monotonic()
+        known = self._lookups.get(digests)
         if known and now < known[0] + STALE_SECONDS:
             return known[1]
+        may_give_up = known and may_be_stale
         try:
-            lookup = await asyncio.to_thread(self._keys.look_up, digests)
-        except StorageError:
-            if known and may_be_stale:
+            async with asyncio.timeout(_MONITORING_PATIENCE_SECONDS if may_give_up else None):
+                lookup = await KEY_LOOKUPS.run(self._keys.look_up, digests)
+        except (StorageError, TimeoutError):
+            if known and may_give_up:
                 return known[1]
             raise
         self._lookups[digests] = now, lookup
