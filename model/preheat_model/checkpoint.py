@@ -7,9 +7,7 @@ from typing import Any
 
 from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError, first_line
-
-_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+from preheat_model.hub import HubRepository
 
 
 @dataclass(frozen=True)
@@ -19,19 +17,15 @@ class Checkpoint:
     @classmethod
     def fetch(cls, model: str, *, revision: str | None = None, with_weights: bool = True) -> "Checkpoint":
         """Open the folder `model`, or else download the hub repository of that name."""
-        checkpoint = cls.fetch_any(model, revision=revision)
+        repository = HubRepository(model, revision)
+        checkpoint = cls(_locate(repository, with_weights=False))
         ModelConfig.parse(checkpoint.read_json("config.json"))  # refuse before gigabytes are fetched
-        return cls.fetch_any(model, revision=revision, with_weights=True) if with_weights else checkpoint
+        return cls(_locate(repository, with_weights=True)) if with_weights else checkpoint
 
     @classmethod
     def fetch_any(cls, model: str, *, revision: str | None = None, with_weights: bool = False) -> "Checkpoint":
         """Also one that cannot be served."""
-        folder = Path(model).expanduser()
-        if folder.is_dir():
-            return cls(folder.resolve())
-        if folder.is_absolute() or folder.exists() or model.startswith("."):
-            raise LoadError(f"Cannot load {model}: there is no such folder.")
-        return cls(_download(model, revision, _SMALL_FILES + _WEIGHT_FILES * with_weights))
+        return cls(_locate(HubRepository(model, revision), with_weights=with_weights))
 
     def read_text(self, name: str) -> str:
         try:
@@ -67,13 +61,11 @@ class Checkpoint:
         return frozenset(token_id for ids in lists for token_id in ids)
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does without it
-
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub's client raises HTTP, OS and validation errors with no common root
-        raise LoadError(
-            f"Cannot fetch {model} from Hugging Face ({first_line(error).rstrip('.')}). "
-            "Check the name, the network, and HF_TOKEN if the model is gated."
-        ) from None
+def _locate(repository: HubRepository, *, with_weights: bool) -> Path:
+    """A folder of the repository's name outranks the hub."""
+    folder = Path(repository.name).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    if folder.is_absolute() or folder.exists() or repository.name.startswith("."):
+        raise LoadError(f"Cannot load {repository.name}: there is no such folder.")
+    return repository.download(with_weights=with_weights)

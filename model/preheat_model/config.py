@@ -34,7 +34,9 @@ class RopeConfig(BaseModel, frozen=True):
 
     @model_validator(mode="after")
     def _scaling_names_its_factor(self) -> Self:
-        if (self.rope_type != "default") != ("factor" in self.model_fields_set):
+        lacks_factor = self.rope_type != "default" and "factor" not in self.model_fields_set
+        lacks_type = self.rope_type == "default" and self.factor != 1
+        if lacks_factor or lacks_type:
             raise ValueError("scaling needs both rope_type and factor")
         return self
 
@@ -64,6 +66,9 @@ class ModelConfig:
         try:
             family, num_heads = raw["model_type"], raw["num_attention_heads"]
             rope = _parse_rope(raw, rope_scaling)
+            max_context = _max_context(raw["max_position_embeddings"], rope)
+            if _has_sliding_window(raw, max_context):
+                raise LoadError("Sliding-window attention is not supported.")
             return cls(
                 vocab_size=raw["vocab_size"],
                 hidden_size=raw["hidden_size"],
@@ -73,7 +78,7 @@ class ModelConfig:
                 num_kv_heads=raw.get("num_key_value_heads") or num_heads,
                 head_dim=raw.get("head_dim") or (128 if family == "qwen3" else raw["hidden_size"] // num_heads),
                 norm_eps=raw.get("rms_norm_eps", 1e-6),
-                max_context=_max_context(raw["max_position_embeddings"], rope),
+                max_context=max_context,
                 rope=rope,
                 qk_norm=family == "qwen3",
                 qkv_bias=family == "qwen2" or raw.get("attention_bias", False),
@@ -111,25 +116,42 @@ class ModelConfig:
 def _check_supported(raw: Mapping[str, Any]) -> None:
     expected = ARCHITECTURES.get(raw.get("model_type", ""))
     named = raw.get("architectures") or [expected or raw.get("model_type")]
-    if expected is None or expected not in named:
+    if expected is None or expected.lower() not in (str(name).lower() for name in named):
         raise LoadError(f"The architecture {named[0]} is not supported. Preheat runs Qwen3, Qwen2 and Llama models.")
     if raw.get("quantization_config"):
         raise LoadError("Quantized checkpoints are not supported. Use the model's 16-bit checkpoint.")
-    if raw.get("use_sliding_window"):
-        raise LoadError("Sliding-window attention is not supported.")
-    if raw.get("hidden_act", "silu") != "silu":
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):  # two names of one function
         raise LoadError(f"The activation {raw['hidden_act']} is not supported.")
 
 
-def _parse_rope(raw: Mapping[str, Any], scaling: Mapping[str, Any] | None) -> RopeConfig:
-    stored = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    defaults = {
-        "rope_theta": stored.get("rope_theta") or raw.get("rope_theta", 10_000),
-        "original_max_position_embeddings": raw["max_position_embeddings"],
-        "partial_rotary_factor": raw.get("partial_rotary_factor", 1.0),
-    }
+def _has_sliding_window(raw: Mapping[str, Any], max_context: int) -> bool:
+    """Whether a window hides anything from any layer. The defaults are Qwen's, and Llama has no windows."""
+    window = raw.get("sliding_window", 4096)
+    if raw["model_type"] == "llama" or not raw.get("use_sliding_window") or window is None or window >= max_context:
+        return False
+    if raw.get("layer_types"):
+        return "sliding_attention" in raw["layer_types"]
+    return bool(raw.get("max_window_layers", 28) < raw["num_hidden_layers"])
+
+
+def _parse_rope(raw: Mapping[str, Any], override: Mapping[str, Any] | None) -> RopeConfig:
+    parameters = raw.get("rope_parameters") or {}
+    stored = raw.get("rope_scaling") or parameters
+    fields = {"rope_theta": 10_000, "original_max_position_embeddings": raw["max_position_embeddings"]}
+    # These belong to the trained model, so they outlast a scaling that replaces the one stored beside them.
+    for source in (raw, parameters, stored):
+        fields |= {name: source[name] for name in ("rope_theta", "partial_rotary_factor") if source.get(name)}
+    scaling = override or stored
+    fields |= {name: value for name, value in scaling.items() if value is not None}
+
+    rope_type = fields.get("rope_type", fields.get("type"))
+    trained_context = raw.get("original_max_position_embeddings")
+    # As in transformers, the config's top level outranks its scaling. Only the operator outranks both.
+    is_overridden = bool(override and override.get("original_max_position_embeddings"))
+    if trained_context and rope_type in ("yarn", "llama3") and not is_overridden:
+        fields["original_max_position_embeddings"] = trained_context
     try:
-        return RopeConfig.model_validate({**defaults, **(scaling or stored)})
+        return RopeConfig.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         where = "".join(f"{part}: " for part in problem["loc"])

@@ -27,7 +27,10 @@ class Decoder:
     def __init__(self, config: ModelConfig, weights: Weights, backend: Backend) -> None:
         self.config, self.backend, self._weights = config, backend, weights
         table = (config.vocab_size, config.hidden_size)
-        embedding = weights.read("model.embed_tokens.weight", *table)
+        embedding_name = "model.embed_tokens.weight"
+        if config.tied_embeddings and embedding_name not in weights and "lm_head.weight" in weights:
+            embedding_name = "lm_head.weight"
+        embedding = weights.read(embedding_name, *table)
         self.embedding = self.head = backend.load_matrix(embedding)
         # A tied checkpoint may store its head as well. As in transformers, a head that differs is used.
         if not config.tied_embeddings or "lm_head.weight" in weights:

@@ -100,7 +100,7 @@ def test_rope_scaling_in_the_older_spelling_and_as_an_override():
         ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
         ({"quantization_config": {"bits": 4}}, "Quantized"),
-        ({"use_sliding_window": True}, "Sliding-window"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "Sliding"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "RoPE scaling"),
         ({"rope_scaling": {"factor": 2}}, "both rope_type and factor"),
     ],

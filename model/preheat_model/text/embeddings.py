@@ -15,6 +15,7 @@ from preheat_model.text.tokenizer import Tokenizer
 Floats = NDArray[np.float32]
 
 _INPUT_NAMES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+_OUTPUT_NAME = "lm_head.weight"
 _BLOCK_ROWS = 2048
 _NEVER_IN_TEXT = frozenset(bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100)))  # not in UTF-8
 _HARDLY_IN_TEXT = frozenset(bytes([byte]) for byte in (*range(1, 7), *range(14, 27)))  # control characters
@@ -27,12 +28,12 @@ class Likeness(NamedTuple):
 
 class EmbeddingTable:
     def __init__(self, checkpoint: Checkpoint, *, for_output: bool = False) -> None:
-        """A model with tied embeddings has one table for input and output."""
+        """A model with tied embeddings has one table for input and output, stored under either name."""
         try:
             files = {name: file for file in checkpoint.weight_files() for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise LoadError(f"Cannot read the model's weights: {first_line(error)}") from None
-        endings = ("lm_head.weight",) * for_output + _INPUT_NAMES
+        endings = (_OUTPUT_NAME, *_INPUT_NAMES) if for_output else (*_INPUT_NAMES, _OUTPUT_NAME)
         if not (name := next((name for ending in endings for name in files if name.endswith(ending)), None)):
             raise LoadError("The checkpoint has no embedding table under a name that is known.")
         self._file, self._name = files[name], name
