@@ -1,3 +1,6 @@
+UNIT_HINT = "A number with no unit counts bytes, so add one, as in 20GiB."
+
+
 def format_bytes(count: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if count < 1024:

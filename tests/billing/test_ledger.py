@@ -99,7 +99,7 @@ def test_the_usage_command(store):
 
 
 def test_the_key_commands(tmp_path):
-    store = Store(tmp_path / "data")
+    store = Store(tmp_path)
     assert "no keys" in store.run("keys", "list")
     (secret,) = store.run("keys", "create", "app", "--budget", "2.50", "--rpm", 60).splitlines()
     assert all(secret.encode() not in file.read_bytes() for file in store.data_dir.iterdir())

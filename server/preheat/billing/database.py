@@ -3,7 +3,7 @@
 import sqlite3
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from preheat.billing.checkpoints import Checkpointer
 from preheat.errors import SettingsError, StorageError
 from preheat_model.errors import first_line
 
@@ -28,6 +29,7 @@ class Database:
         self.data_dir, self.file, self.is_remote = data_dir, data_dir / "preheat.sqlite", bool(url)
         self._url = _postgres_url(url) if url else sa.URL.create("sqlite", database=str(self.file))
         self._engine: sa.Engine | None = None
+        self._checkpointer: Checkpointer | None = None
         self._opening = Lock()
 
     def __str__(self) -> str:
@@ -41,9 +43,36 @@ class Database:
     @contextmanager
     def transaction(self, *, writes: str | None = None) -> Iterator[sa.Connection]:
         """One that writes names a topic. It excludes that topic's other writers, and is on disk at its end."""
+        with self._naming_failures(), self._begin(self._open(), writes) as connection:
+            yield connection
+        if writes and self._checkpointer:
+            self._checkpointer.note_write()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[sa.Connection]:
+        """A transaction in which every table is read as it was at one moment. SQLite's always are."""
+        with self.transaction() as connection:
+            if self.is_remote:
+                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            yield connection
+
+    def is_sound(self) -> bool:
+        """Whether the SQLite file is an undamaged database of ours."""
+        with suppress(sa.exc.DatabaseError), sa.create_engine(self._url, poolclass=sa.NullPool).connect() as connection:
+            is_intact = connection.exec_driver_sql("PRAGMA integrity_check").scalar() == "ok"
+            return is_intact and _revision(connection) is not None
+        return False
+
+    def close(self) -> None:
+        if self._checkpointer:
+            self._checkpointer.wait()
+        if self._engine:
+            self._engine.dispose()
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
         try:
-            with self._begin(self._open(), writes) as connection:
-                yield connection
+            yield
         except (OSError, sqlite3.Error, sa.exc.SQLAlchemyError) as error:
             raise StorageError(f"Cannot use {self}: {first_line(getattr(error, 'orig', error))}.") from None
 
@@ -65,6 +94,9 @@ class Database:
                     is_current = _revision(connection) == REVISION
                 if not is_current:
                     self._migrate(engine)
+                if not self.is_remote:
+                    self._checkpointer = Checkpointer(engine)
+                    self._checkpointer.note_write()  # A migration, or a server that was killed, may have left a log.
                 self._engine = engine
             return self._engine
 

@@ -42,7 +42,8 @@ def show_cache(database: Database, *, as_json: bool) -> None:
 def clear_cache(database: Database, selection: Selection) -> None:
     num_pages = erase_stored(database.data_dir, selection)
     PinBook(database).erase(selection)
-    print(f"Erased {num_pages:,} pages and their pins. A running server keeps what is in its memory: DELETE /v1/cache.")
+    print(f"Erased {num_pages:,} pages and their pins from {database.data_dir}.")
+    print("A running server keeps what is in its memory: DELETE /v1/cache.")
 
 
 def show_size(model: str, num_tokens: int | None, *, as_json: bool) -> None:

@@ -69,7 +69,7 @@ def update(
 
     if not (fields := _fields(tenant, role, budget, monthly_budget, rpm, tpm)):
         raise SettingsError("Say what to change, such as --budget 10.")
-    KeyRing(settings.database()).update(name, **fields)
+    KeyRing(settings.existing_database()).update(name, **fields)
     _wait_for_servers()
     print(f"Updated {name!r}.")
 
@@ -80,7 +80,7 @@ def revoke(settings: Settings, name: Name) -> None:
     """Refuse a key from now on. Its rows stay in the ledger."""
     from preheat.billing.keys import KeyRing
 
-    KeyRing(settings.database()).revoke(name)
+    KeyRing(settings.existing_database()).revoke(name)
     _wait_for_servers()
     print(f"Revoked {name!r}.")
 
@@ -93,7 +93,8 @@ def list_keys(settings: Settings, as_json: AsJson = False) -> None:
     from preheat.billing.prices import dollars, exact_dollars
     from preheat.billing.usage import spending_of
 
-    keys = KeyRing(database := settings.database()).all()
+    database = settings.existing_database()
+    keys = KeyRing(database).all()
     accounts = zip(keys, spending_of(database, keys), strict=True)
     rows = [key._asdict() | {"spent": spent.total, "spent_this_month": spent.this_month} for key, spent in accounts]
     amounts = ("spent", "budget", "spent_this_month", "monthly_budget")

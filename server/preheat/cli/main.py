@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from preheat.cache.keys import Scope, Selection
-from preheat.cli import key_commands, token_commands
+from preheat.cli import backup_commands, key_commands, token_commands
 from preheat.cli.options import STORAGE, AsJson, with_settings
 from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
@@ -90,7 +90,8 @@ def usage(
     query = UsageQuery(
         parse_groups(",".join(by or ["key"]), "--by"), since and since.date(), until and until.date(), filters
     )
-    if not (database := settings.database()).exists:
+    database = settings.existing_database()
+    if not database.exists:
         typer.echo(f"There is no ledger in {database.data_dir}.", err=True)
     if as_csv:
         statements.write_csv(query, read_usage(database, query), sys.stdout)
@@ -122,6 +123,7 @@ def calibrate(
     )
 
 
+app.add_typer(backup_commands.app)
 app.add_typer(key_commands.app, name="keys")
 app.add_typer(token_commands.app, name="tokens")
 cache_app = typer.Typer()
@@ -139,6 +141,7 @@ def cache(
     from preheat.cli.cache import show_cache
 
     if context.invoked_subcommand is None:
+        settings.require_data_dir()
         show_cache(settings.database(), as_json=as_json)
     elif any(context.params.values()):  # ignoring them could erase the wrong folder
         raise SettingsError(f"Put the flags after `{context.invoked_subcommand}`.")
@@ -159,6 +162,7 @@ def clear(
     """Erase the cached prompts and the pins in the data folder."""
     from preheat.cli.cache import clear_cache
 
+    settings.require_data_dir()
     clear_cache(
         settings.database(), Selection(tenant) if salt is None else Selection.of(tenant or Scope().tenant, salt)
     )

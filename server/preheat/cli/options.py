@@ -9,13 +9,22 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from preheat.cli.settings import Settings, UserPath, flag_of, load_settings
+from preheat.cli.settings import Settings, Size, UserPath, flag_of, load_settings
 from preheat_model.errors import PreheatError
 
 STORAGE = ("data_dir", "database_url", "config")
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_METAVARS = {int: "N", float: "N", ByteSize: "SIZE", Any: "JSON", UserPath: "PATH", Path: "PATH", str: "TEXT"}
+_METAVARS = {
+    int: "N",
+    float: "N",
+    ByteSize: "SIZE",
+    Size: "SIZE",
+    Any: "JSON",
+    UserPath: "PATH",
+    Path: "PATH",
+    str: "TEXT",
+}
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:

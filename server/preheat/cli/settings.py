@@ -3,10 +3,10 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationError
@@ -15,6 +15,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from preheat.billing.prices import PRESETS, Prices
 from preheat.errors import SettingsError
 from preheat.files import read_text_file
+from preheat.sizes import UNIT_HINT
 
 if TYPE_CHECKING:
     from preheat.billing.database import Database
@@ -27,13 +28,28 @@ def _parse_json(value: Any) -> Any:
         raise ValueError(f"is not valid JSON ({error})") from None
 
 
+def _refuse_empty(path: Any) -> Any:
+    """An unset shell variable leaves an empty path, which would mean the current folder."""
+    if path == "":
+        raise ValueError("is empty")
+    return path
+
+
+def _refuse_fraction_of_a_byte(size: Any) -> Any:
+    """Rounded down, 0.5 would turn a tier off."""
+    if re.fullmatch(r"\s*0*\.0*[1-9]\d*\s*", str(size)):
+        raise ValueError(f"{size} is less than a byte. {UNIT_HINT}")
+    return size
+
+
 JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)]
 Words = Annotated[
     list[Annotated[str, AfterValidator(lambda origin: origin.rstrip("/"))]],
     NoDecode,
     BeforeValidator(lambda words: words.replace(",", " ").split() if isinstance(words, str) else words),
 ]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, BeforeValidator(_refuse_empty), AfterValidator(Path.expanduser)]
+Size = Annotated[ByteSize, BeforeValidator(_refuse_fraction_of_a_byte)]
 
 
 class Settings(BaseSettings):
@@ -79,9 +95,9 @@ class Settings(BaseSettings):
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1, mps, or another torch device.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads. By default, one for each usable core.")
     quantize: Literal["int8"] | None = Field(None, description="int8 rounds the weights at load, for speed and memory.")
-    cache_device: ByteSize | None = Field(None, description="The size of the KV cache on the device, such as 4GiB.")
-    cache_ram: ByteSize | None = Field(None, description="The size of the cache in main memory, under a GPU.")
-    cache_disk: ByteSize | None = Field(None, description="The size of the cache in the data folder. 0 turns it off.")
+    cache_device: Size | None = Field(None, description="The size of the KV cache on the device, such as 4GiB.")
+    cache_ram: Size | None = Field(None, description="The size of the cache in main memory, under a GPU.")
+    cache_disk: Size | None = Field(None, description="The size of the cache in the data folder. 0 turns it off.")
     cache_write_rate: ByteSize = Field(  # type: ignore[assignment]
         "10MiB", gt=0, description="The most that the cache writes to disk in a second, on average."
     )
@@ -97,6 +113,16 @@ class Settings(BaseSettings):
 
         return Database(self.data_dir, self.database_url)
 
+    def existing_database(self) -> "Database":
+        if not self.database_url:
+            self.require_data_dir()
+        return self.database()
+
+    def require_data_dir(self) -> None:
+        """For commands that read or erase. With a mistyped folder they would report success."""
+        if not self.data_dir.is_dir():
+            raise SettingsError(f"There is no data folder {self.data_dir}. Give the server's --data-dir or --config.")
+
     def read_prices(self) -> Prices:
         file = Path(self.prices).expanduser()
         if self.prices.lower() in PRESETS:
@@ -109,9 +135,10 @@ class Settings(BaseSettings):
 def load_settings(flags: dict[str, Any]) -> Settings:
     from_environment = EnvSettingsSource(Settings)()
     file = flags.get("config") or from_environment.get("config")
-    from_file = read_toml(Path(file).expanduser()) if file else {}
+    overrides = from_environment | flags
+    from_file = _read_config(Path(file).expanduser(), overridden=overrides.keys()) if file else {}
     try:
-        return Settings(**from_file | from_environment | flags)
+        return Settings(**from_file | overrides)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
@@ -121,6 +148,38 @@ def load_settings(flags: dict[str, Any]) -> Settings:
             where = f"PREHEAT_{name.upper()}" if name in from_environment else f"{name} in {file}"
         reason = "there is no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
         raise SettingsError(f"{where}: {reason.removeprefix('Value error, ')}.") from None
+
+
+def _read_config(file: Path, overridden: Collection[str]) -> dict[str, Any]:
+    """Its paths are relative to the file, so that it means the same from any folder."""
+    fields = {name: value for name, value in read_toml(file).items() if name not in overridden}
+    for name, value in fields.items():
+        if not isinstance(value, str) or not (text := value.strip()):
+            continue
+        path = file.absolute().parent / Path(text).expanduser()
+        if name == "data_dir":
+            _refuse_to_abandon(Path(text), path, file)
+        if _names_a_path(name, text, path):
+            fields[name] = str(path)
+    return fields
+
+
+def _names_a_path(name: str, text: str, path: Path) -> bool:
+    if name == "model":
+        return text.startswith(".") or path.exists()  # Anything else is a name on the hub.
+    if name == "prices":
+        return text.lower() not in PRESETS
+    field = Settings.model_fields.get(name)
+    return field is not None and (field.annotation is Path or UserPath in get_args(field.annotation))
+
+
+def _refuse_to_abandon(here: Path, beside_file: Path, file: Path) -> None:
+    """Release 0.1.0 looked in the current folder. Passing over its database would start a server with no keys."""
+    if (here / "preheat.sqlite").exists() and not beside_file.exists():
+        raise SettingsError(
+            f"data_dir in {file} means {beside_file}, which does not exist, while {here.absolute()} holds a database. "
+            "Move that folder there, or write the full path of the one you want."
+        )
 
 
 def flag_of(name: str) -> str:
