@@ -41,11 +41,20 @@ class Assessment:
 
 
 class Assessor:
-    def __init__(self, model: ServedModel, engine: Engine, pins: PinBook, prices: Prices) -> None:
-        self._model, self._engine, self._pins, self._prices = model, engine, pins, prices
+    def __init__(self, model: ServedModel, engine: Engine, pins: PinBook) -> None:
+        self._model = model
+        self._engine = engine
+        self._pins = pins
 
     async def assess(
-        self, request: ChatRequest, prompt: Prompt, reuse: Reuse, arrived_at: float, *, is_quote: bool = False
+        self,
+        request: ChatRequest,
+        prompt: Prompt,
+        reuse: Reuse,
+        prices: Prices,
+        arrived_at: float,
+        *,
+        is_quote: bool = False,
     ) -> Assessment:
         """Unless it is a quote, the request's pins are on disk when this returns."""
         assert self._engine.info
@@ -59,7 +68,7 @@ class Assessor:
             )
             counts = prompt.count_by_kind()
             receipt = Receipt(
-                prices=self._prices,
+                prices=prices,
                 prompt=PromptUse.of(len(prompt.token_ids), reuse.cached_tokens, wishes, pinning),
                 prompt_breakdown={kind: counts[kind] for kind in PROMPT_SOURCES},
             )

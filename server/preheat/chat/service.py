@@ -51,7 +51,7 @@ class ChatService:
         self.metrics, database = Metrics(engine), bookkeeper.database
         self.histories: HistoryStore = SharedHistoryStore(database) if database.is_remote else LocalHistoryStore()
         self._board = ErasureBoard(database) if database.is_remote else None
-        self._assessor, self._preheater = Assessor(model, engine, pins, prices), Preheater(model.prompts, engine)
+        self._assessor, self._preheater = Assessor(model, engine, pins), Preheater(model.prompts, engine)
         self._erasures: deque[tuple[float, Selection]] = deque(maxlen=1024)
 
     async def start(self, request: ChatRequest, key: Key, request_id: str) -> Completion:
@@ -71,7 +71,7 @@ class ChatService:
         async def assess(prompt: Prompt, reuse: Reuse, is_whole: bool) -> Assessment:
             may_pin = is_whole and not self.was_erased(request, arrived_at)
             return await self._assessor.assess(
-                request if may_pin else replace(request, markers=()), prompt, reuse, arrived_at
+                request if may_pin else replace(request, markers=()), prompt, reuse, tab.prices, arrived_at
             )
 
         def on_reply(output: Output) -> None:
@@ -100,7 +100,7 @@ class ChatService:
         """What the prompt would cost now, and the most tokens that could follow. Nothing is computed or changed."""
         ((prompt, job, _),) = await self._prepare(request)
         reuse = await self.engine.ask(LookUp(request.scope, prompt.token_ids))
-        assessment = await self._assessor.assess(request, prompt, reuse, time.time(), is_quote=True)
+        assessment = await self._assessor.assess(request, prompt, reuse, self.prices, time.time(), is_quote=True)
         return assessment, job.max_tokens * job.num_choices
 
     async def count_tokens(self, request: ChatRequest) -> int:

@@ -14,9 +14,11 @@ from preheat.api.access import AccessRules
 from preheat.api.app import create_app
 from preheat.billing.bookkeeper import Bookkeeper
 from preheat.billing.database import Database
+from preheat.cache.stores.leftovers import Leftovers
 from preheat.chat import request_log
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import ChatService
+from preheat.cli.banner import describe_prices
 from preheat.cli.settings import Settings
 from preheat.console.routes import add_console
 from preheat.engine.client import Engine
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 class Assembly(NamedTuple):
     app: FastAPI
     service: ChatService
+    leftovers: Leftovers
 
 
 @contextlib.asynccontextmanager
@@ -47,11 +50,16 @@ async def assembled(settings: Settings, config: WorkerConfig, operator_digest: s
         _ = model.tokenizer.vocabulary  # now, while the worker loads, so that no request waits for it
         service = ChatService(model, engine, prices, bookkeeper, preheats=not settings.no_preheat)
         rules = AccessRules(operator_digest, not settings.allow_no_key, settings.cors_origins)
-        chores = asyncio.gather(bookkeeper.run(), service.follow_erasures(), return_exceptions=True)
+        leftovers = Leftovers(settings.data_dir.absolute(), config.cache.expiry_seconds)
+        if settings.cache_disk == 0:
+            await asyncio.to_thread(leftovers.expire)
+        chores = asyncio.gather(
+            bookkeeper.run(), service.follow_erasures(), leftovers.keep_expiring(), return_exceptions=True
+        )
         try:
             app = create_app(service, rules, keep_alive_seconds=settings.keep_alive_seconds)
             add_console(app)
-            yield Assembly(app, service)
+            yield Assembly(app, service, leftovers)
         finally:
             await service.finish_billing()
             await bookkeeper.flush()
@@ -71,6 +79,16 @@ def _opened(database: Database) -> Database:
             raise
         logger.warning("%s Nothing will be recorded until that changes.", error)
     return database
+
+
+def reload_prices(settings: Settings, service: ChatService) -> None:
+    """Requests that have started keep the prices that they started with."""
+    try:
+        service.prices = settings.read_prices()
+    except SettingsError as error:
+        logger.error("The prices stay as they were. %s", error)
+    else:
+        logger.info("Reloaded the prices from %s, %s.", settings.prices, describe_prices(service.prices))
 
 
 def worker_config(settings: Settings) -> WorkerConfig:

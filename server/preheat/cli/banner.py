@@ -2,13 +2,18 @@
 
 import json
 import shlex
+from pathlib import Path
 
+from preheat.billing.prices import Prices
+from preheat.cache.stores.leftovers import Leftovers
 from preheat.chat.service import ChatService
 from preheat.sizes import format_bytes
 
 
-def banner(service: ChatService, url: str, *, wanted_context: int, needs_key: bool, random_weights: bool) -> str:
-    info, prices = service.engine.require_info(), service.prices
+def banner(
+    service: ChatService, leftovers: Leftovers, url: str, *, wanted_context: int, needs_key: bool, random_weights: bool
+) -> str:
+    info = service.engine.require_info()
     context = f"{info.max_context:,} tokens"
     if info.max_context < wanted_context:
         context += f" (lowered from {wanted_context:,} to fit the cache; see --cache-device)"
@@ -17,8 +22,6 @@ def banner(service: ChatService, url: str, *, wanted_context: int, needs_key: bo
         for name, tokens in info.capacity_tokens.items()
         if tokens
     ]
-    storage = f"stored in {info.disk_folder}; --cache-disk 0 stops that" if info.disk_folder else "kept in memory only"
-    uncached, cached, output, short_pin, long_pin = (f"${price}" for price in prices.per_million().values())
     question = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 60})
     key = ' -H "Authorization: Bearer $PREHEAT_API_KEY"' if needs_key else ""
     return f"""
@@ -28,11 +31,27 @@ Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights
   Back end  {info.backend}, on {info.device}
   Context   {context}
   Cache     {info.bytes_per_token:,} bytes per token; {", ".join(rooms)}
-  Prompts   {storage}
+  Prompts   {_describe_storage(info.disk_folder, leftovers)}
   Ledger    {service.bookkeeper.database}
-  Prices    per million tokens: input {uncached}, cached {cached}, output {output}, pinning {short_pin} or {long_pin}
+  Prices    {describe_prices(service.prices)}
 
 Send this twice, and compare the `usage` of the replies:
 
   curl {shlex.quote(f"{url}/v1/chat/completions")}{key} -H 'Content-Type: application/json' -d {shlex.quote(question)}
 """
+
+
+def describe_prices(prices: Prices) -> str:
+    uncached, cached, output, short_pin, long_pin = (f"${price}" for price in prices.per_million().values())
+    return f"per million tokens: input {uncached}, cached {cached}, output {output}, pinning {short_pin} or {long_pin}"
+
+
+def _describe_storage(disk_folder: Path | None, leftovers: Leftovers) -> str:
+    if disk_folder:
+        return f"stored in {disk_folder}; --cache-disk 0 stops that"
+    if not leftovers.exist:
+        return "kept in memory only"
+    return (
+        f"new ones are kept in memory, but earlier ones stay in {leftovers.data_dir / 'cache'} until they expire\n"
+        f"            To erase them now: preheat cache clear --data-dir {shlex.quote(str(leftovers.data_dir))}"
+    )

@@ -1,6 +1,7 @@
 """`preheat serve`: starts the worker and the HTTP server, and stops them in order."""
 
 import asyncio
+import contextlib
 import gc
 import ipaddress
 import signal
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp
 
 from preheat.billing.key_file import KEY_FILE, stored_key_digest
 from preheat.billing.keys import KeyRing, digest_key
-from preheat.cli.assembly import assembled, worker_config
+from preheat.cli.assembly import assembled, reload_prices, worker_config
 from preheat.cli.banner import banner
 from preheat.cli.settings import Settings
 from preheat.engine.client import Engine
@@ -24,6 +25,7 @@ from preheat.logs import configure_logging
 def run_server(settings: Settings) -> None:
     configure_logging()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would wait for the download's threads
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are prices to reload
     settings.read_prices()  # a mistake there is reported before a download
     with _listen(settings) as listener:
         key_digest = operator_digest(settings)
@@ -93,7 +95,8 @@ class _DrainingServer(uvicorn.Server):
 
 
 async def _serve(settings: Settings, config: WorkerConfig, listener: socket.socket, key_digest: str | None) -> None:
-    async with assembled(settings, config, key_digest) as (app, service):
+    async with assembled(settings, config, key_digest) as (app, service, leftovers):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_prices, settings, service)
         engine = service.engine
         server = _DrainingServer(app, engine, settings.drain_seconds)
         url = _url_of(listener)
@@ -103,7 +106,9 @@ async def _serve(settings: Settings, config: WorkerConfig, listener: socket.sock
                 await engine.wait_until_ready()
                 gc.freeze()
                 facts = {"needs_key": needs_key(settings), "random_weights": settings.random_weights}
-                print(banner(service, url, wanted_context=config.max_context, **facts), flush=True)
+                text = banner(service, leftovers, url, wanted_context=config.max_context, **facts)
+                with contextlib.suppress(OSError):  # The terminal may have been closed while the model loaded.
+                    print(text, flush=True)
                 await engine.supervise()
             finally:
                 server.should_exit = True

@@ -14,6 +14,11 @@ Fetch = Callable[[PageNode, Buffer], bool]
 """Copies a node's KV from the device into a buffer. False if it was evicted meanwhile."""
 
 
+def tidy_interval(expiry_seconds: float) -> float:
+    """The most seconds by which a stored page outlives its expiry."""
+    return min(max(expiry_seconds / 100, 1), 3600)
+
+
 class PageMover(Protocol):
     """Copies pages between the device and main memory. Any thread may call it, while steps run."""
 

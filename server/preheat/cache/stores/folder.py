@@ -78,6 +78,11 @@ class CacheFolder:
         self.remove_strays()
         return len(keys)
 
+    def expire(self, now: float, expiry_seconds: float) -> None:
+        with self.catalog.transaction():
+            self.remove(self.catalog.unused_since(now - expiry_seconds, now))
+        self.remove_strays()
+
     def remove_strays(self) -> None:
         """Files that the catalog does not list. Another server may be writing a recent draft."""
         files = list(self._pages.iterdir())  # first, so that every finished file's row is seen below

@@ -7,9 +7,9 @@ import os
 import secrets
 import signal
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from preheat.cli.serve import operator_digest, require_guarded
@@ -37,6 +37,9 @@ def run_cluster(settings: Settings, layout: Layout) -> None:
     require_guarded(settings, is_loopback=settings.host in ("127.0.0.1", "::1", "localhost"))
     with settings.database().transaction():  # migrates it once, and shows a wrong URL here
         digest = operator_digest(settings)
+    signal.signal(
+        signal.SIGHUP, signal.SIG_IGN
+    )  # Ray's processes inherit this, and a closing terminal signals them all.
     with _connected(layout.address) as ray:
         count = _deploy(ray, settings.model_copy(update={"api_key": None}), layout, digest)
         print(
@@ -44,11 +47,17 @@ def run_cluster(settings: Settings, layout: Layout) -> None:
             flush=True,
         )
         if layout.address is None:
-            stop = threading.Event()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: stop.set())
-            stop.wait()
-            ray.serve.shutdown()
+            _obey_signals(ray)
+
+
+def _obey_signals(ray: Any) -> None:
+    received = SimpleQueue[int]()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: received.put(number))
+    while received.get() == signal.SIGHUP:
+        replicas = ray.serve.get_deployment_handle("Replica", "preheat")
+        replicas.broadcast("reload_prices").results(return_exceptions=True)
+    ray.serve.shutdown()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message, Scope
 
-from preheat.cli.assembly import assembled, worker_config
+from preheat.cli.assembly import assembled, reload_prices, worker_config
 from preheat.cli.settings import Settings
 from preheat.logs import configure_logging
 
@@ -18,9 +18,10 @@ class Replica:
     async def __init__(self, settings: Settings, operator_digest: str | None) -> None:  # type: ignore[misc]
         """Ray awaits this, and sends no request until it has returned."""
         configure_logging()
+        self._settings = settings
         self._resources = contextlib.AsyncExitStack()
         config = await asyncio.to_thread(worker_config, settings)
-        self._app, self._service = await self._resources.enter_async_context(
+        self._app, self._service, _ = await self._resources.enter_async_context(
             assembled(settings, config, operator_digest)
         )
         await self._service.engine.wait_until_ready()
@@ -36,6 +37,9 @@ class Replica:
     async def check_health(self) -> None:
         if self._supervisor.done():
             self._supervisor.result()
+
+    async def reload_prices(self) -> None:
+        reload_prices(self._settings, self._service)
 
     async def metrics(self) -> list[Metric]:
         families, label = (
