@@ -119,12 +119,15 @@ class Tokenizer:
         """Empty for the ids that pad a model's vocabulary."""
         if token_id in self._added_text or token_id >= self.size:
             return self._added_text.get(token_id, "").encode()
-        token: str = self._tokenizer.id_to_token(token_id) or ""
+        return self.bytes_of_name(self.name_of(token_id))
+
+    def bytes_of_name(self, name: str) -> bytes:
+        """What a name in the vocabulary, or a part of one, stands for."""
         if self._is_byte_level:
-            return b"".join(_BYTE_OF.get(character) or character.encode() for character in token)
-        if byte := _BYTE_TOKEN.fullmatch(token):
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in name)
+        if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
-        return token.replace("▁", " ").encode()
+        return name.replace("▁", " ").encode()
 
 
 def _byte_alphabet() -> dict[str, bytes]:

@@ -16,6 +16,7 @@ from preheat.api.body import invalid
 from preheat.api.cache_routes import cache_routes
 from preheat.api.errors import error_response
 from preheat.api.gateway import Gateway
+from preheat.api.lookups import Lookups
 from preheat.api.model_routes import model_routes
 from preheat.api.openai.response_routes import response_routes
 from preheat.api.openai.routes import completion_routes
@@ -32,6 +33,7 @@ def create_app(service: ChatService, rules: AccessRules, *, keep_alive_seconds: 
     if rules.cors_origins:
         anything = ["*"]
         app.add_middleware(CORSMiddleware, list(rules.cors_origins), anything, anything, expose_headers=anything)
+    app.state.lookups = Lookups(service.limiter)
     gateway = Gateway(service, keep_alive_seconds)
     for routes in (completion_routes, response_routes, message_routes, token_routes):
         app.include_router(routes(gateway))

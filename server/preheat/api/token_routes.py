@@ -8,17 +8,20 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from preheat.api.access import key_of
-from preheat.api.body import Json, WireModel, documented, invalid, json_response, parse_body, read_body
+from preheat.api.body import Json, ShortList, WireModel, documented, invalid, json_response, parse_body, read_body
 from preheat.api.gateway import Gateway
+from preheat.api.lookups import answer_lookup
 from preheat.api.openai.chat_request import ChatBody, Message
 from preheat.api.transcript import MAX_MESSAGES
+from preheat.chat.lexicon import require_token_ids
 from preheat.chat.preparation import Preparer
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import MAX_COUNTED_TOKENS
 from preheat.errors import RequestError
-from preheat_model.errors import LoadError
 from preheat_model.text.prompt import Prompt, RawPrompt
+
+MAX_EXPLAINED_CHARACTERS = 20_000
 
 
 class TokenizeBody(ChatBody):
@@ -50,7 +53,12 @@ class DetokenizeBody(WireModel):
 
 
 class ExplainBody(WireModel):
-    text: str = Field(max_length=20_000)
+    text: str = Field(description=f"Up to {MAX_EXPLAINED_CHARACTERS:,} characters.")
+
+
+class DescribeBody(WireModel):
+    prompt: str | None = Field(None, description="Read as a completion reads it. Without it, `tokens` are described.")
+    tokens: ShortList[int] = []
 
 
 def token_routes(gateway: Gateway) -> APIRouter:
@@ -59,10 +67,7 @@ def token_routes(gateway: Gateway) -> APIRouter:
     async def answer(request: Request, work: Callable[[bytearray], Json]) -> Response:
         service.limiter.take(key_of(request), "requests", 1)
         data = await read_body(request)
-        try:
-            return await asyncio.to_thread(lambda: json_response(work(data)))
-        except LoadError as error:
-            raise RequestError(str(error)) from None
+        return await asyncio.to_thread(lambda: json_response(work(data)))
 
     @router.post("/tokenize", openapi_extra=documented(TokenizeBody))
     async def tokenize(request: Request) -> Response:
@@ -89,20 +94,44 @@ def token_routes(gateway: Gateway) -> APIRouter:
         """The tokens of a text, each with the merges that build it."""
 
         def work(data: bytearray) -> Json:
-            return {"tokens": model.lexicon.explain(model.lexicon.tokens_of(parse_body(data, ExplainBody).text))}
+            text = parse_body(data, ExplainBody).text
+            if len(text) > MAX_EXPLAINED_CHARACTERS:
+                message = (
+                    f"The text has {len(text):,} characters, and at most {MAX_EXPLAINED_CHARACTERS:,} can be explained."
+                    " `preheat tokens count` counts a longer one."
+                )
+                raise RequestError(message, param="text")
+            tokens = model.lexicon.explain(model.lexicon.tokens_of(text))
+            return {"tokens": tokens, "piece_texts": model.lexicon.piece_texts(tokens)}
 
-        return await answer(request, work)
+        return await answer_lookup(request, work)
+
+    @router.post("/tokens/describe", openapi_extra=documented(DescribeBody))
+    async def describe_tokens(request: Request) -> Response:
+        """The text, name and bytes of each token."""
+        max_context = service.engine.require_info().max_context
+
+        def work(data: bytearray) -> Json:
+            body = parse_body(data, DescribeBody)
+            token_ids = body.tokens
+            require_token_ids(token_ids, model.vocab_size, "tokens")
+            if body.prompt is not None:
+                raw = TokenizeBody.model_validate({"prompt": body.prompt}).neutral(key_of(request).tenant)
+                token_ids = _render(model, raw, max_context).token_ids.tolist()
+            return {"tokens": list(map(model.lexicon.describe, token_ids))}
+
+        return await answer_lookup(request, work)
 
     @router.post("/tokens/sources", openapi_extra=documented(ChatBody))
     async def trace_tokens(request: Request) -> Response:
         """A chat request's rendered prompt: each token's text, and the field and offset that it came from."""
         max_context = service.engine.require_info().max_context
-        return await answer(
-            request,
-            lambda data: _sources(
-                _render(model, parse_body(data, ChatBody).neutral(key_of(request).tenant), max_context)
-            ),
-        )
+
+        def work(data: bytearray) -> Json:
+            chat = parse_body(data, ChatBody).neutral(key_of(request).tenant)
+            return _sources(_render(model, chat, max_context))
+
+        return await answer_lookup(request, work)
 
     @router.get("/tokens/{token_id}")
     async def locate_token(
@@ -111,7 +140,7 @@ def token_routes(gateway: Gateway) -> APIRouter:
         """A token's embedding, and its nearest neighbours."""
         if service.engine.config.random_weights:
             raise RequestError("This server runs on random weights, so its embeddings mean nothing.")
-        return await answer(request, lambda _: model.lexicon.locate(token_id, neighbours))
+        return await answer_lookup(request, lambda _: model.lexicon.locate(token_id, neighbours))
 
     return router
 

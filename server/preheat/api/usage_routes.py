@@ -1,4 +1,4 @@
-"""GET /v1/usage."""
+"""GET /v1/usage and /v1/key."""
 
 import asyncio
 import io
@@ -34,6 +34,7 @@ class UsageParameters(BaseModel):
     user: Name = None
     model: Name = None
     tenant: Name = None
+    request: Name = Field(None, description="A reply's id. Gives that request's row, whatever the grouping.")
     format: Literal["json", "csv", "table"] = "json"
 
 
@@ -43,11 +44,21 @@ def usage_routes(database: Database) -> APIRouter:
     @router.get("/v1/usage")
     async def report_usage(request: Request, asked: Annotated[UsageParameters, Query()]) -> Response:
         """The ledger of the caller's tenant. An admin key sees every tenant's."""
-        key, filters = key_of(request), asked.model_dump(include={"key", "user", "model", "tenant"}, exclude_none=True)
+        key = key_of(request)
+        filters = asked.model_dump(include={"key", "user", "model", "tenant", "request"}, exclude_none=True)
         if key.role != "admin" and filters.setdefault("tenant", key.tenant) != key.tenant:
             raise ForbiddenError("Only an admin key may see another tenant's usage.", param="tenant", code="wrong_role")
-        query = UsageQuery(parse_groups(",".join(asked.group_by), "group_by"), asked.since, asked.until, filters)
+        groups = parse_groups(",".join(asked.group_by), "group_by")
+        if "request" in filters:
+            groups = ["request"]
+        query = UsageQuery(groups, asked.since, asked.until, filters)
         return await asyncio.to_thread(_report, database, query, asked.format, key)
+
+    @router.get("/v1/key")
+    async def describe_key(request: Request) -> Json:
+        """Whom the server takes the caller for. The operator has no name and no tenant."""
+        key = key_of(request)
+        return {"object": "key", "name": key.name, "tenant": key.tenant, "role": key.role}
 
     return router
 

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 from preheat.billing.keys import Key
 from preheat.errors import RateLimitError
 
-Unit = Literal["requests", "tokens"]
+Unit = Literal["requests", "tokens", "lookups"]
+
+_MIN_LOOKUPS_PER_MINUTE = 600
 
 
 class Rate(NamedTuple):
@@ -50,4 +52,8 @@ class RateLimiter:
 
 
 def _limit_of(key: Key, unit: Unit) -> int | None:
-    return key.requests_per_minute if unit == "requests" else key.tokens_per_minute
+    if unit == "tokens":
+        return key.tokens_per_minute
+    if unit == "lookups" and key.requests_per_minute is not None:
+        return max(key.requests_per_minute, _MIN_LOOKUPS_PER_MINUTE)
+    return key.requests_per_minute

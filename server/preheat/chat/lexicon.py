@@ -34,8 +34,7 @@ class Lexicon:
     def describe(self, token_id: int) -> Json:
         """`text` spells a part of a character as escapes. `name` is the token as the vocabulary writes it."""
         data = self._tokenizer.token_bytes(token_id)
-        text = data.decode(errors="backslashreplace")
-        return {"id": token_id, "text": text, "name": self._tokenizer.name_of(token_id), "bytes": list(data)}
+        return {"id": token_id, "text": _readable(data), "name": self._tokenizer.name_of(token_id), "bytes": list(data)}
 
     def explain(self, token_ids: Iterable[int]) -> list[Json]:
         def merges(token: Json) -> list[Json]:
@@ -43,6 +42,14 @@ class Lexicon:
             return [] if is_control else [merge._asdict() for merge in self._rules.trace(token["name"])]
 
         return [token | {"merges": merges(token)} for token in map(self.describe, token_ids)]
+
+    def piece_texts(self, explained: Iterable[Json]) -> dict[str, str]:
+        """The `text` of each piece that the merges of these tokens join or make, by its name."""
+        names = set[str]()
+        for token in explained:
+            for merge in token["merges"]:
+                names.update([merge["left"], merge["right"], *merge["pieces"]])
+        return {name: _readable(self._tokenizer.bytes_of_name(name)) for name in sorted(names)}
 
     def locate(self, token_id: int, count: int) -> Json:
         """A token's place in embedding space."""
@@ -69,6 +76,10 @@ class Lexicon:
 
     def _listed(self, likenesses: list[Likeness]) -> list[Json]:
         return [self.describe(token_id) | {"similarity": round(value, 4)} for token_id, value in likenesses]
+
+
+def _readable(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
 
 
 def require_token_ids(token_ids: Collection[int], vocab_size: int, path: str) -> None:
