@@ -48,8 +48,8 @@ class Decoder:
     def warm_up(self) -> None:
         self.backend.warm_up(self._compute)
 
-    def rehearse(self) -> Tensor:
-        return self.backend.rehearse(self._compute)
+    def run_costliest(self) -> Tensor:
+        return self.backend.run_costliest(self._compute)
 
     def _compute(self) -> Tensor:
         ops = self.backend

@@ -44,7 +44,9 @@ def generate(config, *, overlap):
         runner.is_asynchronous = True
     loop = StepLoop(scheduler, runner, inbox, reports.append)
     for job_id in range(5):
-        sampling = SamplingParams(seed=job_id, top_p=0.9, top_logprobs=2)
+        sampling = SamplingParams(
+            seed=job_id, top_p=0.9, top_logprobs=2, repetition_penalty=1 + job_id % 2, frequency_penalty=job_id % 3
+        )
         fields = {"num_choices": 2, "stop_token_ids": frozenset(range(6)), "sampling": sampling}
         inbox.put(Submit({job_id: Job(prompt=array("i", range(10, 20 + 17 * job_id)), max_tokens=40, **fields)}))
     while loop.take_messages(wait_seconds=0) and (loop.turn() or scheduler.running or scheduler.lineup.num_waiting):

@@ -105,7 +105,7 @@ def test_shared_prefixes_drafts_and_preemption_in_the_worker(folder, device, yar
     inbox, reports = SimpleQueue(), []
     config = WorkerConfig(checkpoint=checkpoint, model=model, max_context=CONTEXT, cache=cache)
     runner, scheduler, _ = loading.load(config, inbox.put)
-    if not IS_REAL:  # which rehearses nothing
+    if not IS_REAL:  # off a GPU, the start records no graphs for the sampler
         CudaSampler.record(runner._sampler, [SamplingParams()])
 
     stem = random_sequences([prefix])[0].tolist()

@@ -73,7 +73,7 @@ RECORDED = [
     SamplingParams(temperature=0),
     SamplingParams(temperature=0.6, top_k=20, top_p=0.95),
     SamplingParams(top_p=0.8, min_p=0.01),
-    SamplingParams(temperature=1.5, top_k=50),
+    SamplingParams(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=3, frequency_penalty=1),
 ]
 
 
@@ -101,7 +101,9 @@ def test_graphs_and_kernels_draw_as_numpy_does(sampler, backend, monkeypatch):
             changes = {"seed": row, "top_p": min(1, params.top_p * rng.choice([1, 0.7]) + (params.top_p == 1))}
             params = replace(params, **changes, **unusual[row] if count == 5 else {})
             special = [{"forced": 7}, {"banned": [int(logits[row].argmax())]}, {}][min(row, 2) if count == 6 else 2]
-            draws.append(Draw(params, 0, step, array("i", [1] * step), 0, **special))
+            draws.append(
+                Draw(params, 0, step, array("i", logits[row].topk(step).indices.tolist()), step // 2, **special)
+            )
         masks = {2: np.full(VOCAB // 8, 1, np.uint8)} if count == 6 else {}
         backend.logits[:count] = logits
         found = sampler.sample(backend.logits[:count], draws, masks).read()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from preheat_model.sampling.arrays import DeviceArrays, HostArrays
 from preheat_model.sampling.candidates import Candidates
+from preheat_model.sampling.counts import TokenCounts
 from preheat_model.sampling.params import DEFAULT_ORDER, Draw, Dry, SamplingParams
 from preheat_model.sampling.sampler import Sampler, run_stages
 from tests.support import scalar_samplers
@@ -83,7 +84,9 @@ def tokens(logits, draws, masks={}):  # noqa: B006
 
 def distribution(logits, one_draw):
     ops = OPS
-    candidates = Candidates(ops.view(logits[None].clone()), [one_draw], ops)
+    counts = TokenCounts(ops, 1)
+    counts.update([one_draw], len(logits), 0)
+    candidates = Candidates(ops.view(logits[None].clone()), [one_draw], ops, counts)
     run_stages(candidates, one_draw.params.plan, [None])
     return torch.as_tensor(candidates.chances_of(0, ops.upload(np.arange(len(logits)))))
 
@@ -162,7 +165,7 @@ def test_the_bias_follows_the_penalties_and_precedes_the_filters():
 
 def test_penalties_before_any_output():
     params = SamplingParams(temperature=0, presence_penalty=2)
-    assert tokens(torch.tensor([[0.0, 1.0, 0.5]]), [draw(params, position=3)]) == [1]
+    assert tokens(torch.tensor([[0.0, 1.0, 0.5, 0.0]]), [draw(params, position=3)]) == [1]
 
 
 def assert_drawn_as(token_ids, probabilities):
@@ -290,3 +293,46 @@ def test_checkpoint_defaults():
     stated = {"temperature": 0.6, "top_k": 20, "top_p": None, "eos_token_id": 2}
     assert SamplingParams.of_checkpoint(stated) == SamplingParams(temperature=0.6, top_k=20)
     assert SamplingParams.of_checkpoint(stated | {"do_sample": False}).plan.is_greedy
+
+
+def test_counts_kept_between_steps_penalise_as_the_whole_history_would():
+    """More sequences than slots take turns, with drafts that are rejected and tokens that the host has not read."""
+    rng, sampler = random.Random(0), Sampler(OPS, 4)
+    settings = [
+        SamplingParams(temperature=0, repetition_penalty=1.4, presence_penalty=0.3, frequency_penalty=0.2),
+        SamplingParams(temperature=0, repetition_penalty=2, repetition_window=3, frequency_penalty=-0.05),
+    ]
+    histories, last_rows = [array("i", rng.choices(range(12), k=3)) for _ in range(6)], {}
+    for step in range(200):
+        keys, draws, whole_draws = rng.sample(range(6), rng.randint(1, 4)), [], []
+        for key in keys:
+            params, history = settings[key % 2], histories[key]
+            if key in last_rows and rng.random() < 0.7:
+                whole = history
+                own = Draw(params, 0, len(whole), history[:-1], 3, pending_row=last_rows[key])
+            else:
+                whole = history + array("i", rng.choices(range(12), k=rng.randint(0, 3)))
+                own = Draw(params, 0, len(whole), whole, 3, num_drafted=len(whole) - len(history))
+            draws.append(own._replace(sequence_key=key))
+            whole_draws.append(Draw(params, 0, len(whole), whole, 3))
+        logits = torch.randn(len(keys), 12, generator=torch.Generator().manual_seed(step))
+        drawn = [sample.token_id for sample in sampler.sample(logits.clone(), draws).read()]
+        assert drawn == tokens(logits, whole_draws)
+        last_rows = {key: row for row, key in enumerate(keys)}
+        for key, token_id in zip(keys, drawn, strict=True):
+            histories[key].append(token_id)
+
+
+def test_a_penalised_step_uploads_as_much_after_a_long_history_as_after_a_short_one():
+    sizes = []
+    sampler = Sampler(DeviceArrays(lambda values: sizes.append(values.size) or torch.from_numpy(values)), 1)
+    params, history, totals = SamplingParams(repetition_penalty=1.1, frequency_penalty=1), array("i", range(50)), []
+    assert not params.needs_history
+    for _ in range(100):
+        sizes.clear()
+        (sample,) = sampler.sample(
+            torch.zeros(1, 500), [Draw(params, 0, len(history), history, 50, sequence_key=1)]
+        ).read()
+        history.append(sample.token_id)
+        totals.append(sum(sizes))
+    assert len(set(totals[1:])) == 1

@@ -118,7 +118,7 @@ def main(card, model, quantization):
     decoder, sampler = Decoder(config, NoWeights(), backend), CudaSampler(backend)
     backend.drawn = sampler.drawn
     backend.allocate(1, CONTEXT)
-    sampler.rehearse(decoder.rehearse())
+    sampler.run_costliest(decoder.run_costliest())
     backend.allocate(40_001, CONTEXT)
     decoder.warm_up()
     for kernel in loaded:

@@ -30,7 +30,7 @@ from preheat.engine.loop import StepLoop
 from preheat.engine.messages import Admitted, Answer, Ask, Cancel, Failed, Job, Scored, Submit, Token
 from preheat.engine.scheduler import Limits, Scheduler
 from preheat_model.batch import PAGE_SIZE
-from preheat_model.sampling.params import Logprobs, Sample, SamplingParams
+from preheat_model.sampling.params import Dry, Logprobs, Sample, SamplingParams
 
 VOCAB, STOP, POISON = 4, 3, 99
 
@@ -167,7 +167,7 @@ class Simulation:
         self.num_computed_tokens = self.num_preemptions = 0
 
     def submit(self, prompt, max_tokens=4, *, n=1, scope=Scope(), stops=(), penalty=0, **fields):
-        sampling = SamplingParams(presence_penalty=penalty)
+        sampling = SamplingParams(dry=Dry(1) if penalty else None)
         fields |= {"num_choices": n, "scope": scope, "stop_token_ids": frozenset(stops)}
         self.jobs.append(Job(prompt=array("i", prompt), max_tokens=max_tokens, sampling=sampling, **fields))
         self.tell(Submit({len(self.jobs) - 1: self.jobs[-1]}))

@@ -170,7 +170,7 @@ class Backend(ABC):
         """Do the compiling now, so that no request waits for it. This leaves rubbish in the first pages."""
         self.run(compute, Batch.of([Chunk(0, 1, [0])]), np.zeros(1, np.int64))
 
-    def rehearse(self, compute: Callable[[], Tensor]) -> Tensor:
+    def run_costliest(self, compute: Callable[[], Tensor]) -> Tensor:
         """Run what takes the most memory, all in the first page, and return its logits."""
         return self._run_full_step(compute, len(self.rotations))
 

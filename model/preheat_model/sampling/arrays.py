@@ -64,6 +64,21 @@ class DeviceArrays:
         """So many columns, evenly spaced."""
         return self.xp.arange(0, width, width // count, device=like.device)
 
+    def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
+        """Of 32-bit integers."""
+        return self.xp.zeros(shape, dtype=self.xp.int32, device=like.device)
+
+    def add_at(self, values: Array, places: Array, amounts: Array) -> None:
+        """`places` count through all rows. One that is named twice gets both amounts."""
+        values.view(-1).index_add_(0, places, amounts.to(values.dtype))
+
+    def fill_at(self, row: Array, columns: Array, value: int) -> None:
+        row.index_fill_(0, columns, value)
+
+    def change_where(self, is_changed: Array, change: Callable[..., Array], values: Array, *operands: Array) -> Array:
+        """`change(values, *operands)` where the mask is set, and `values` elsewhere. It may overwrite `values`."""
+        return torch.where(is_changed, change(values, *operands), values)
+
     def gather(self, values: Array, columns: Array) -> Array:
         return values.gather(1, columns)
 
@@ -72,6 +87,9 @@ class DeviceArrays:
 
     def whole_numbers(self, values: Array) -> Array:
         return values.long()
+
+    def floats(self, values: Array) -> Array:
+        return values.float()
 
     def softmax(self, logits: Array) -> Array:
         return self.view(torch.as_tensor(logits).softmax(1))
@@ -142,6 +160,17 @@ class HostArrays(DeviceArrays):
         copies = [array.copy() for array in arrays]
         return lambda: copies
 
+    def add_at(self, values: Array, places: Array, amounts: Array) -> None:
+        np.add.at(values.reshape(-1), places, amounts.astype(values.dtype))
+
+    def fill_at(self, row: Array, columns: Array, value: int) -> None:
+        row[columns] = value
+
+    def change_where(self, is_changed: Array, change: Callable[..., Array], values: Array, *operands: Array) -> Array:
+        places = np.divmod(np.flatnonzero(is_changed), values.shape[1])
+        values[places] = change(values[places], *(np.broadcast_to(each, values.shape)[places] for each in operands))
+        return values
+
     def gather(self, values: Array, columns: Array) -> Array:
         return values[np.arange(len(values))[:, None], columns]
 
@@ -150,6 +179,9 @@ class HostArrays(DeviceArrays):
 
     def whole_numbers(self, values: Array) -> Array:
         return values.astype(np.int64)
+
+    def floats(self, values: Array) -> Array:
+        return values.astype(np.float32)
 
     def highest(self, values: Array) -> Array:
         return np.maximum.reduce(values, 1, keepdims=True)

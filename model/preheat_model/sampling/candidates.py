@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from preheat_model.sampling.arrays import Array, DeviceArrays, total
+from preheat_model.sampling.counts import TokenCounts
 from preheat_model.sampling.params import Draw
 
 
@@ -15,9 +16,10 @@ class Candidates:
     _logits: Array
     _logits_are_stale: bool
 
-    def __init__(self, logits: Array, draws: Sequence[Draw], ops: DeviceArrays) -> None:
+    def __init__(self, logits: Array, draws: Sequence[Draw], ops: DeviceArrays, counts: TokenCounts) -> None:
         """Stages overwrite `logits`."""
         self.draws, self.ops, self.xp = draws, ops, ops.xp
+        self.counts = counts
         self.token_ids: Array = None
         """Until there is a shortlist, a candidate's column is its id."""
         self.logits = logits

@@ -16,13 +16,26 @@ from preheat_model.sampling.arrays import Array, DeviceArrays, ValueOf, tabulate
 from preheat_model.sampling.params import DRAW_BITS, Draw, Plan, SamplingParams
 from preheat_model.sampling.sampler import Group, Sampler, made_up_draw
 
-_MAX_FEEDS, _FEED_BYTES = 8, 16  # for each row
+_MAX_FEEDS = 10
+_FEED_BYTES = 16  # for each row
 
-_USUAL = [
+USUAL_PARAMS = [
     SamplingParams(temperature=0),
     *(
         SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
         for temperature, top_k, top_p, min_p in product((1, 0.6), (0, 20, 50), (1, 0.9), (0, 0.05))
+    ),
+    # Checkpoints such as Qwen2.5 set a repetition penalty by default.
+    *(
+        SamplingParams(repetition_penalty=1.1, temperature=temperature, top_k=top_k, top_p=top_p)
+        for temperature, top_k, top_p in (
+            (0, 0, 1),
+            (1, 0, 1),
+            (0.6, 0, 1),
+            (0.6, 0, 0.9),
+            (1, 20, 0.9),
+            (0.6, 20, 0.9),
+        )
     ),
 ]
 
@@ -73,7 +86,7 @@ class _Feeds(CudaArrays):
 
 
 class CudaSampler(Sampler):
-    """Its graphs read the back end's own logits. All else, such as a penalty or a grammar, is launched op by op."""
+    """Its graphs read the back end's own logits. All else, such as a bias or a grammar, is launched op by op."""
 
     graph_sizes: tuple[int, ...] = (1, 4, 16, 64, 128, 256)
 
@@ -82,17 +95,19 @@ class CudaSampler(Sampler):
         self._backend = backend
         self._graphs: dict[tuple[Plan, int], tuple[_Feeds, Callable[[], None]]] = {}
 
-    def rehearse(self, logits: Tensor) -> None:
-        super().rehearse(logits)
+    def run_costliest(self, logits: Tensor) -> None:
+        super().run_costliest(logits)
         self.record()
 
-    def record(self, examples: Sequence[SamplingParams] = _USUAL) -> None:
+    def record(self, examples: Sequence[SamplingParams] = USUAL_PARAMS) -> None:
         cases = list(product(self.graph_sizes[::-1], examples))
         for size, params in tqdm(cases, desc="Recording the sampler", leave=False, delay=1):
             self._graphs[params.plan, size] = self._record(params, size)
 
     def _record(self, params: SamplingParams, size: int) -> tuple[_Feeds, Callable[[], None]]:
-        feeds, group = _Feeds(self._backend, size), Group(params.plan, [0] * size, [made_up_draw(params)] * size, {})
+        feeds = _Feeds(self._backend, size)
+        draws = self._count_tokens([made_up_draw(params)] * size, self._backend.logits.shape[1])
+        group = Group(params.plan, [0] * size, list(draws), {})
 
         def work() -> None:
             feeds.wanted.clear()
@@ -113,7 +128,11 @@ class CudaSampler(Sampler):
 
 def _is_plain(group: Group) -> bool:
     """Whether the plan alone says what is to be launched."""
-    return group.masks.keys().isdisjoint(group.rows) and not any(
-        draw.banned or draw.params.logit_bias or draw.params.dynatemp_range or draw.params.reports_chances
-        for draw in group.draws
-    )
+    return group.masks.keys().isdisjoint(group.rows) and not any(map(_needs_more_than_its_plan, group.draws))
+
+
+def _needs_more_than_its_plan(draw: Draw) -> bool:
+    params = draw.params
+    if "penalties" in params.plan.stages and (draw.num_drafted or params.repetition_window):
+        return True
+    return bool(draw.banned or params.logit_bias or params.dynatemp_range or params.reports_chances)

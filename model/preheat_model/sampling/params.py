@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -110,8 +110,8 @@ class SamplingParams:
 
     @property
     def needs_history(self) -> bool:
-        """Whether a draw depends on the one before it."""
-        return any(stage in PENALTY_STAGES or stage == "mirostat" for stage in self.plan.stages)
+        """Whether the host must know the last draw to prepare the next. The penalties read it on the device."""
+        return "dry" in self.plan.stages or "mirostat" in self.plan.stages
 
     def _switches(self) -> dict[Stage, object]:
         return {
@@ -147,6 +147,12 @@ class Draw(NamedTuple):
     matcher: Matcher | None = None
     excess_surprise: float = 0.0
     """For Mirostat: the sum over the earlier draws of their surprise less its target, in bits."""
+    sequence_key: Hashable = None
+    """The same in all draws of one sequence, which spares counting its tokens anew for each."""
+    num_drafted: int = 0
+    """How many of the tokens before `position` are a draft, which may yet be rejected."""
+    pending_row: int | None = None
+    """The row of the last step that draws the token before `position`, if `history` does not have it yet."""
 
     def random_bits(self, purpose: bytes = b"") -> tuple[int, int]:
         name = b"%d %d %d" % (self.params.seed, self.choice, self.position)
@@ -156,6 +162,14 @@ class Draw(NamedTuple):
     def last(self, count: int) -> "array[int]":
         """The end of the history. Zero means all of it."""
         return self.history[max(self.position - count, 0) if count else 0 : self.position]
+
+    @property
+    def num_accepted(self) -> int:
+        return self.position - self.num_drafted - (self.pending_row is not None)
+
+    @property
+    def draft(self) -> "array[int]":
+        return self.history[self.position - self.num_drafted : self.position]
 
     @property
     def output(self) -> "array[int]":

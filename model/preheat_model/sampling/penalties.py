@@ -1,13 +1,13 @@
 """The stages that change single logits, by token id."""
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from preheat_model.sampling.arrays import Array
 from preheat_model.sampling.candidates import Candidates
+from preheat_model.sampling.counts import PER_OUTPUT
 from preheat_model.sampling.grammar import Mask
 from preheat_model.sampling.params import Draw, Dry
 
@@ -16,26 +16,37 @@ _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder=
 _OFFSETS_BY_OCTET = np.where(_BITS, 0, -np.inf).astype(np.float32)  # [256, 8]
 
 Change = tuple[Sequence[int], float | Sequence[float]]
-"""Token ids, and one amount for all of them or one for each."""
+"""Token ids, and one amount for all of them or one for each. `~row` is the token that the last step drew there."""
 
 
 def penalties(tokens: Candidates) -> None:
     """The repetition penalty covers prompt and output. Presence and frequency cover only the output."""
 
-    def repetition(draw: Draw) -> Change | None:
-        params = draw.params
-        divisor = max(params.repetition_penalty, 1 / _LARGEST)
-        return (draw.last(params.repetition_window), divisor) if divisor != 1 else None
-
-    def presence_and_frequency(draw: Draw) -> Change | None:
-        params = draw.params
-        if not (params.presence_penalty or params.frequency_penalty):
+    def within_window(draw: Draw) -> Change | None:
+        if not draw.params.repetition_window:
             return None
-        counts = Counter(draw.output)
-        return list(counts), [-params.presence_penalty - params.frequency_penalty * count for count in counts.values()]
+        token_ids = draw.last(draw.params.repetition_window)
+        if draw.pending_row is not None:
+            token_ids.append(~draw.pending_row)
+        return token_ids, _divisor(draw)
 
-    _apply(tokens, map(repetition, tokens.draws), _scale_down)
-    _apply(tokens, map(presence_and_frequency, tokens.draws), operator.add)
+    def settings(draw: Draw) -> tuple[float, float, float]:
+        divisor = 1 if draw.params.repetition_window else _divisor(draw)
+        return divisor, draw.params.presence_penalty, draw.params.frequency_penalty
+
+    def penalise(logits: Array, counts: Array, divisor: Array, presence: Array, frequency: Array) -> Array:
+        occurrences = tokens.ops.floats(counts // PER_OUTPUT)
+        return _scale_down(logits, divisor) - (presence * (occurrences > 0) + frequency * occurrences)
+
+    ops = tokens.ops
+    _apply(tokens, map(within_window, tokens.draws), _scale_down)
+    counts = tokens.counts.read(tokens.draws, ops)
+    amounts = ops.per_draw(tokens.draws, settings, np.float32).T[:, :, None]  # [3, draws, 1]
+    tokens.logits = ops.change_where(counts > 0, penalise, tokens.logits, counts, *amounts)
+
+
+def _divisor(draw: Draw) -> float:
+    return max(draw.params.repetition_penalty, 1 / _LARGEST)
 
 
 def _scale_down(logits: Array, divisors: Array) -> Array:
@@ -108,6 +119,9 @@ def _apply(tokens: Candidates, changes: Iterable[Change | None], combine: Callab
     for row, token_ids, amount in given:
         stop = start + len(token_ids)
         places[0, start:stop], places[1, start:stop], amounts[start:stop], start = row, token_ids, amount, stop
-    logits, (rows, columns) = tokens.logits, tokens.ops.upload(places)
+    logits = tokens.logits
+    rows, columns = tokens.ops.upload(places)
+    if places[1].min() < 0:
+        columns = tokens.counts.resolve(columns)
     logits[rows, columns] = combine(logits[rows, columns], tokens.ops.upload(amounts))
     tokens.logits = logits

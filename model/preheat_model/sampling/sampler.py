@@ -14,6 +14,7 @@ from torch import Tensor
 from preheat_model.sampling import filters, penalties
 from preheat_model.sampling.arrays import Array, DeviceArrays
 from preheat_model.sampling.candidates import Candidates
+from preheat_model.sampling.counts import TokenCounts
 from preheat_model.sampling.grammar import Mask
 from preheat_model.sampling.params import (
     DEFAULT_ORDER,
@@ -101,6 +102,7 @@ class Sampler:
     def __init__(self, ops: DeviceArrays, max_rows: int) -> None:
         self._ops, self._results = ops, ops.upload(np.zeros((2, max_rows), np.int64))
         self._token_ids, self._peaks, self._chances = _split(self._results, ops.xp.float32)
+        self._counts = TokenCounts(ops, max_rows)
         self.drawn = torch.as_tensor(self._token_ids)
         """The tokens of the last call, by row, where they can feed the next step unread."""
 
@@ -108,6 +110,7 @@ class Sampler:
     def sample(self, tensor: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask] = {}) -> Samples:
         """The logits are [draws, vocabulary] in float32, and are overwritten. `masks` has the rows under a grammar."""
         ops, logits = self._ops, self._ops.view(tensor)
+        draws = self._count_tokens(draws, logits.shape[1])
         scores = _Scores(logits, draws, ops) if any(draw.params.top_logprobs is not None for draw in draws) else None
         rows_by_plan = defaultdict[Plan | None, list[int]](list)
         for row, draw in enumerate(draws):
@@ -123,13 +126,25 @@ class Sampler:
                     scores.note_chances(rows, tokens, self._token_ids if plan.is_greedy else None)
         return Samples(draws, ops.download([self._results, *(scores.figures(self._token_ids) if scores else ())]))
 
+    def _count_tokens(self, draws: Sequence[Draw], vocab_size: int) -> Sequence[Draw]:
+        """Brings the penalties' counts up to date. A penalised draw that names no sequence is given one of its own."""
+        rows = [row for row, draw in enumerate(draws) if "penalties" in draw.params.plan.stages]
+        if not rows:
+            return draws
+        draws = list(draws)
+        for row in rows:
+            if draws[row].sequence_key is None:
+                draws[row] = draws[row]._replace(sequence_key=object())
+        self._counts.update([draws[row] for row in rows], vocab_size, self._token_ids)
+        return draws
+
     def replay(self, group: Group) -> bool:
         """A device may have a quicker way to do what `draw_rows` would."""
         return False
 
     def draw_rows(self, logits: Array, places: Array | slice, group: Group, ops: DeviceArrays) -> Candidates:
         """`logits` has only the group's rows. Their results go to `places`."""
-        plan, tokens = group.plan, Candidates(logits, group.draws, ops)
+        plan, tokens = group.plan, Candidates(logits, group.draws, ops, self._counts)
         self._peaks[places] = ops.highest(logits)[:, 0]
         if plan is None:
             self._token_ids[places] = ops.per_draw(group.draws, lambda draw: draw.forced or 0, np.int64)[:, 0]
@@ -141,17 +156,17 @@ class Sampler:
             self._chances[places] = ops.gather(tokens.probabilities, columns)[:, 0]
         return tokens
 
-    def rehearse(self, logits: Tensor) -> None:
+    def run_costliest(self, logits: Tensor) -> None:
         """Run what takes the most memory, and each kind of shortlist, which may have kernels of its own."""
         masks = dict.fromkeys(range(len(logits)), np.full(-(-logits.shape[1] // 8), 0xFF, np.uint8))
         costly: dict[str, Any] = {"top_n_sigma": 9, "top_p": 0.9, "typical_p": 0.9, "tfs": 0.9, "smoothing_factor": 1}
         for top_k in (0, 20, 200, 1000):
-            params = SamplingParams(top_k=top_k, top_logprobs=1, dynatemp_range=0.5, **costly)
+            params = SamplingParams(top_k=top_k, top_logprobs=1, dynatemp_range=0.5, presence_penalty=1, **costly)
             self.sample(logits, [made_up_draw(params)] * len(logits), masks).read()
 
 
 def made_up_draw(params: SamplingParams) -> Draw:
-    return Draw(params, 0, 1, array("i", [0]), 1)
+    return Draw(params, 0, 1, array("i", [0]), 1, sequence_key="made up")
 
 
 def run_stages(tokens: Candidates, plan: Plan, masks: Sequence[Mask | None]) -> None:

@@ -34,7 +34,7 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
         decoder = Decoder(model, weights, backend)
 
     runner = Runner(decoder, grammars.result())
-    backend.set_aside_memory_for(runner.rehearse, config.max_context)
+    backend.set_aside_memory_for(runner.run_costliest, config.max_context)
     bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
     num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
     max_context = min(config.max_context, num_pages * PAGE_SIZE)

@@ -25,9 +25,9 @@ class Runner:
         self._grammars_in_use = WeakValueDictionary[Hashable, Future[Matcher]]()
         self.is_asynchronous, self.copy_pages = decoder.backend.is_asynchronous, decoder.backend.copy_pages
 
-    def rehearse(self) -> None:
+    def run_costliest(self) -> None:
         """Run the step that takes the most memory."""
-        self._sampler.rehearse(self._decoder.rehearse())
+        self._sampler.run_costliest(self._decoder.run_costliest())
 
     def warm_up(self) -> None:
         """Behind the scheduler's back, so that nothing is published."""

@@ -43,6 +43,8 @@ class Sequence:
     token_ids: "array[int]"
     """The prompt and the accepted output."""
 
+    key: object = field(default_factory=object)
+    """Its name in the sampler, which must not keep the sequence itself alive."""
     lease: Lease | None = None
     is_loading: bool = False
     """Whether a lower tier is writing to its pages."""
@@ -110,7 +112,18 @@ class Sequence:
             banned |= job.stop_token_ids
         forced = job.thinking_budget and self._forced_at(position, history, job.thinking_budget)
         return Draw(
-            job.sampling, self.choice, position, history, start, forced, banned, self.matcher, self.excess_surprise
+            job.sampling,
+            self.choice,
+            position,
+            history,
+            start,
+            forced,
+            banned,
+            self.matcher,
+            self.excess_surprise,
+            self.key,
+            num_drafted=position - self.num_known_tokens,
+            pending_row=self.pending_row if self.num_pending_tokens else None,
         )
 
     def score_at(self, position: int) -> Draw:

@@ -35,15 +35,17 @@ class Step:
         if is_scoring := sequence.state.is_scoring:
             draws += map(sequence.score_at, range(start + 1, min(stop + 1, len(sequence.job.prompt))))
         if stop == sequence.num_known_tokens and sequence.job.max_tokens > 0:
-            sequence.num_pending_tokens += 1
-            sequence.pending_row = len(draws)
+            own_row = len(draws)
             draws.append(sequence.draw_at(stop, history))
+            if num_drafted:
+                self.token_ids += draft.token_ids
+                self.drafts[sequence] = draft
+                history = history + draft.token_ids
+                draws += (sequence.draw_at(stop + 1 + ahead, history) for ahead in range(num_drafted))
+            sequence.num_pending_tokens += 1
+            sequence.pending_row = own_row
         elif stop >= len(sequence.job.prompt) or not is_scoring:
             draws.append(_CHECK_ONLY)
-        if num_drafted:
-            self.token_ids += draft.token_ids
-            self.drafts[sequence], history = draft, history + draft.token_ids
-            draws += (sequence.draw_at(stop + 1 + ahead, history) for ahead in range(num_drafted))
         self.sequences.append(sequence)
         self.chunks.append(Chunk(start, stop + num_drafted, sequence.lease.pages, len(draws) - first_row))
         sequence.num_scheduled_tokens = stop

@@ -51,7 +51,7 @@ class CudaBackend(Backend):
 
     # The start
 
-    def rehearse(self, compute: Callable[[], Tensor]) -> Tensor:
+    def run_costliest(self, compute: Callable[[], Tensor]) -> Tensor:
         """Later positions take no more memory here, and would take a small GPU many seconds."""
         max_context = len(self.rotations)
         self._run_full_step(compute, min(max_context, self.max_step_tokens))
