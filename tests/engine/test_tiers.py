@@ -275,9 +275,8 @@ def test_one_run_restores_all_missing_files(start, tmp_path):
     assert tiers(start(), text(100)) == (0, 0, 99)
 
 
-def test_tidying_forgets_what_another_server_removed(start, tmp_path, monkeypatch):
-    monkeypatch.setattr("preheat.cache.tier._TIDY_SECONDS", 0.01)
-    simulation = start()
+def test_tidying_forgets_what_another_server_removed(start, tmp_path):
+    simulation = start(expiry=100)
     store(simulation, text(100))
     erase_stored(tmp_path, Selection())
     wait_for(lambda: simulation.ask(MeasureUse(""))["disk"].num_pages == 0, 10)

@@ -28,7 +28,6 @@ Post = Callable[[Callable[[], None]], None]
 _GATHER_SECONDS = 1  # writes wait this long for company
 _BATCH_BYTES = 32 << 20
 _BURST_SECONDS = 400  # of the write rate may be used at once
-_TIDY_SECONDS = 3600
 _MAX_PENDING = 1 << 18
 _NEGLIGIBLE_SECONDS = 0.02
 _RATE_LIFETIME_SECONDS = 120  # then a tier that was too slow gets another try
@@ -151,7 +150,7 @@ class Tier:
             self._attempt(partial(self._update, nodes), None)
             if not is_last_round and time.monotonic() >= tidy_at:
                 self._attempt(lambda: self._post(partial(self._keep_only, self.store.tidy())), None)
-                tidy_at = time.monotonic() + _TIDY_SECONDS
+                tidy_at = time.monotonic() + self.store.tidy_seconds
             for flushed in flushes:
                 flushed.set_result(None)
             if is_last_round:

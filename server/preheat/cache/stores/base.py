@@ -37,6 +37,7 @@ class PageMover(Protocol):
 
 class Store(Protocol):
     name: str
+    tidy_seconds: float
 
     @property
     def capacity_pages(self) -> int: ...
@@ -55,4 +56,4 @@ class Store(Protocol):
     def erase(self, selection: Selection) -> None: ...
 
     def tidy(self) -> set[bytes]:
-        """Called at the start, and then now and again. Returns the keys of the pages that remain."""
+        """Called at the start, and then every `tidy_seconds`. Returns the keys of the pages that remain."""

@@ -1,5 +1,6 @@
 """The list of the pages on disk, in SQLite. All servers on one data folder share it, and so share one cap."""
 
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from preheat.cache.eviction import fair_shares
 from preheat.cache.keys import Selection
 from preheat.cache.nodes import TOKEN_BYTES, PageNode
+from preheat.cache.stores.damage import DamageError, check_contents
 
 FORMAT_VERSION = 1
 
@@ -56,18 +58,45 @@ class Catalog:
     """Use it from one thread at a time."""
 
     def __init__(self, file: Path) -> None:
+        """It is checked from end to end, and raises an error if it is damaged."""
         if not file.exists():
             file.touch(0o600)
         self._db = sqlite3.connect(file, timeout=20, isolation_level=None, check_same_thread=False)
+        try:
+            self._prepare(file)
+        except Exception:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _prepare(self, file: Path) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
+            is_one_bit_off = (version ^ FORMAT_VERSION).bit_count() == 1
+            if is_one_bit_off and self._has_our_schema():
+                raise DamageError("its version does not match its tables")
             raise NewerFormatError(f"{file} was written by a newer release")
         self._db.execute("PRAGMA secure_delete = ON")  # the tokens are users' text
         self._db.execute("PRAGMA synchronous = NORMAL")
         if not version:
             self._db.executescript(_SCHEMA)
+        if os.access(file, os.W_OK):
+            self._db.execute("DELETE FROM total WHERE 0")  # It fails if the header has come to forbid writing.
+        self._db.execute("BEGIN")
+        with self._db:
+            if not self._has_our_schema():
+                raise DamageError("its tables are not as they were made")
+            check_contents(self._db)
         with suppress(sqlite3.OperationalError):  # it only saves time, and the disk may be full
             self._db.execute("CREATE INDEX IF NOT EXISTS pages_by_tenant ON pages (tenant)")
+
+    def _has_our_schema(self) -> bool:
+        query = "SELECT type, name, tbl_name, sql FROM sqlite_master"
+        with closing(sqlite3.connect(":memory:")) as fresh:
+            fresh.executescript(_SCHEMA)
+            return set(fresh.execute(query)) <= set(self._db.execute(query))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -1,19 +1,20 @@
 """KV on disk, where it outlives the process."""
 
+import functools
 import logging
 import shutil
-import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from preheat.cache.keys import Selection
 from preheat.cache.nodes import PageNode
-from preheat.cache.stores.base import Buffer, Fetch, PageMover
+from preheat.cache.stores.base import Buffer, Fetch, PageMover, tidy_interval
 from preheat.cache.stores.catalog import Row
+from preheat.cache.stores.damage import may_be_damage
 from preheat.cache.stores.folder import HEADER_BYTES, CacheFolder
 
 logger = logging.getLogger(__name__)
@@ -29,16 +30,34 @@ class DiskSettings(NamedTuple):
     expiry_seconds: float
 
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _retried_after_damage(
+    method: Callable[Concatenate["DiskStore", _P], _T],
+) -> Callable[Concatenate["DiskStore", _P], _T]:
+    @functools.wraps(method)
+    def attempt(store: "DiskStore", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return method(store, *args, **kwargs)
+        except Exception as error:
+            if not may_be_damage(error):
+                raise
+        store.folder.reopen()
+        return method(store, *args, **kwargs)
+
+    return attempt
+
+
 class DiskStore:
     name = "disk"
 
     def __init__(self, settings: DiskSettings, model_key: bytes, mover: PageMover) -> None:
         self._settings, self._model_key, self._mover = settings, model_key, mover
-        try:
-            self._open()
-        except sqlite3.DatabaseError as error:
-            CacheFolder.discard_catalog(settings.data_dir, error)
-            self._open()
+        self.folder = CacheFolder(settings.data_dir)
+        self.tidy_seconds = tidy_interval(settings.expiry_seconds)
+        self._rows_at_start = self.folder.catalog.rows(model_key)
         self._entry_bytes = -(-(mover.page_bytes + HEADER_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
         self.max_bytes = settings.max_bytes or min(_DEFAULT_MAX_BYTES, self._room() // 4)
         self.capacity_pages = min(self.max_bytes, self._room()) // self._entry_bytes
@@ -49,15 +68,12 @@ class DiskStore:
         self._readers = ThreadPoolExecutor(_NUM_READERS, "disk reader")
         self._was_full = False
 
-    def _open(self) -> None:
-        self.folder = CacheFolder(self._settings.data_dir)
-        self._rows_at_start = self.folder.catalog.rows(self._model_key)
-
     def take_rows(self) -> list[Row]:
         """What earlier runs of this model left. Their KV has not been read."""
         rows, self._rows_at_start = self._rows_at_start, []
         return rows
 
+    @_retried_after_damage
     def save(self, nodes: Sequence[PageNode], fetch: Fetch) -> tuple[list[PageNode], list[bytes]]:
         folder, catalog, cap = self.folder, self.folder.catalog, self._cap()
         with catalog.transaction():
@@ -96,6 +112,7 @@ class DiskStore:
         wait(shares)  # even if one fails, no page may be written to after this returns
         return min(share.result() for share in shares)
 
+    @_retried_after_damage
     def touch(self, nodes: Sequence[PageNode]) -> list[bytes]:
         catalog = self.folder.catalog
         with catalog.transaction():
@@ -103,20 +120,23 @@ class DiskStore:
                 [] if catalog.touch(nodes) == len(nodes) else [node.key for node in nodes if not catalog.has(node.key)]
             )
 
+    @_retried_after_damage
     def drop(self, keys: Sequence[bytes]) -> None:
         with self.folder.catalog.transaction():
             self.folder.remove(keys)
 
     def erase(self, selection: Selection) -> None:
+        self.folder.reopen()  # A damaged row or index could hide pages without any error.
         self.folder.erase(selection)
 
+    @_retried_after_damage
     def tidy(self) -> set[bytes]:
         """This is also how the entries of other models and versions age out."""
-        folder, catalog, cap, now = self.folder, self.folder.catalog, self._cap(), time.time()
+        catalog = self.folder.catalog
+        now = time.time()
+        self.folder.expire(now, self._settings.expiry_seconds)
         with catalog.transaction():
-            folder.remove(catalog.unused_since(now - self._settings.expiry_seconds, now))
-            folder.remove(catalog.over(cap, now))
-        folder.remove_strays()
+            self.folder.remove(catalog.over(self._cap(), now))
         return catalog.keys()
 
     def _room(self) -> int:

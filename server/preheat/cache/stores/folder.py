@@ -18,6 +18,7 @@ import xxhash
 from preheat.cache.keys import Selection
 from preheat.cache.stores.base import Buffer
 from preheat.cache.stores.catalog import FORMAT_VERSION, Catalog, NewerFormatError
+from preheat.cache.stores.damage import may_be_damage
 from preheat.errors import StorageError
 from preheat_model.errors import first_line
 
@@ -32,17 +33,28 @@ class CacheFolder:
     def __init__(self, data_dir: Path) -> None:
         self.path = data_dir / "cache"
         self._pages = self.path / "pages"
-        for folder in (data_dir, self.path, self._pages):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        self.catalog = Catalog(self.path / "catalog.sqlite")
+        self._open()
 
-    @staticmethod
-    def discard_catalog(data_dir: Path, error: sqlite3.DatabaseError) -> None:
-        """Start afresh if the catalog is damaged. Other errors pass, since they need not last."""
-        if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-            raise error
-        logger.warning("The disk cache's catalog is damaged (%s), so the cache starts empty.", error)
-        (data_dir / "cache" / "catalog.sqlite").unlink(missing_ok=True)
+    def reopen(self) -> None:
+        """Checks the catalog again. It may have been damaged since, or another server may have replaced it."""
+        previous = self.catalog
+        self._open()
+        previous.close()
+
+    def _open(self) -> None:
+        for folder in (self.path.parent, self.path, self._pages):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        file = self.path / "catalog.sqlite"
+        try:
+            self.catalog = Catalog(file)
+        except Exception as error:
+            if not may_be_damage(error):
+                raise
+            # The error's own text is left out, since it can quote a row.
+            logger.warning("The catalog in %s is damaged, so the disk cache was emptied.", self.path)
+            file.unlink(missing_ok=True)
+            self.catalog = Catalog(file)
+            self.remove_strays()
 
     def write(self, key: bytes, kv: Buffer) -> None:
         file = self._pages / key.hex()
@@ -99,7 +111,12 @@ class CacheFolder:
 def existing_folder(data_dir: Path) -> Iterator[CacheFolder | None]:
     """For those that have no disk tier of their own. It makes no folder where there is none."""
     try:
-        yield CacheFolder(data_dir) if (data_dir / "cache").exists() else None
+        if (data_dir / "cache").exists():
+            folder = CacheFolder(data_dir)
+            with contextlib.closing(folder.catalog):
+                yield folder
+        else:
+            yield None
     except (OSError, sqlite3.Error, NewerFormatError) as error:
         raise StorageError(f"Cannot use the cache in {data_dir}: {first_line(error)}.") from None
 

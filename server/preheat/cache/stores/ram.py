@@ -14,6 +14,7 @@ _SLAB_BYTES = 1 << 28  # pinning memory is slow, so it is done as the tier fills
 
 class RamStore:
     name = "ram"
+    tidy_seconds = 3600.0
 
     def __init__(self, max_bytes: int, mover: PageMover) -> None:
         self._mover, self._unallocated_bytes = mover, max_bytes
