@@ -1,11 +1,8 @@
 """What a release stored must open in every later one. Never rewrite the folders here: add one for a new format."""
 
 import shutil
-import sqlite3
-import stat
 import time
 from array import array
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -36,14 +33,6 @@ def test_the_key_the_pin_and_the_pinned_pages_open(stored, tmp_path):
     simulation.flush()
     assert simulation.run([*PROMPT, 1], scope=SCOPE) == 40
     simulation.close()
-
-
-def test_the_database_is_backed_up_before_it_is_migrated(tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "data")
-    assert KeyRing(Database(folder)).all() == []
-    with closing(sqlite3.connect(backup := folder / "preheat.version-1.backup")) as old:
-        assert old.execute("SELECT version_num, count(*) FROM alembic_version, pins").fetchall() == [("1", 1)]
-    assert stat.S_IMODE(backup.stat().st_mode) == 0o600
 
 
 def test_keys_and_the_ledger_open(tmp_path):

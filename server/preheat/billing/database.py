@@ -1,9 +1,9 @@
-"""Where keys, pins and the ledger live: a SQLite file, or PostgreSQL. Alembic brings an older one up to date."""
+"""Where keys, pins and the ledger live: a SQLite file, or PostgreSQL. Alembic makes its tables."""
 
 import sqlite3
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -128,17 +128,10 @@ class Database:
         settings.set_main_option("script_location", "preheat.billing:migrations")
         with self._begin(engine, "schema") as connection:
             revision = _revision(connection)
-            if revision and not (revision.isdigit() and int(revision) <= int(REVISION)):
-                raise StorageError(f"{self} was written by a newer release of Preheat.")
-            if revision not in (None, REVISION) and not self.is_remote:
-                self._back_up(self.file.with_suffix(f".version-{revision}.backup"))
+            if revision not in (None, REVISION):
+                raise StorageError(f"{self} has version {revision}, not {REVISION}. Is it from a newer release?")
             settings.attributes["connection"] = connection
             command.upgrade(settings, "head")
-
-    def _back_up(self, copy: Path) -> None:
-        copy.touch(0o600)
-        with closing(sqlite3.connect(self.file)) as source, closing(sqlite3.connect(copy)) as target:
-            source.backup(target)
 
 
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:

@@ -1,4 +1,4 @@
-"""Keys, the ledger with its daily sums, reservations, and what replicas share."""
+"""Pins, keys, the ledger with its daily sums, reservations, and what replicas share."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "2"
-down_revision = "1"
+down_revision = None
 
 _SUMMED = "plain_tokens cached_tokens written_tokens output_tokens reasoning_tokens cost saved"
 
@@ -16,6 +16,18 @@ def _columns(names: str, kind: Any, *, nullable: bool = False, primary_key: bool
 
 
 def upgrade() -> None:
+    op.create_table(
+        "pins",
+        *_columns("digest", sa.LargeBinary, primary_key=True),
+        *_columns("tenant", sa.Text),
+        *_columns("owner", sa.LargeBinary),
+        *_columns("model", sa.Text),
+        *_columns("num_tokens ttl_seconds", sa.Integer),
+        *_columns("created_at expires_at", sa.Double),
+        *_columns("blocks", sa.LargeBinary),
+    )
+    op.create_index("pins_by_owner", "pins", ["owner", "expires_at"])
+    op.create_index("pins_by_expiry", "pins", ["expires_at"])
     op.create_table(
         "keys",
         *_columns("name", sa.Text, primary_key=True),
