@@ -1,8 +1,12 @@
 """Plain text for terminals."""
 
+import re
 from collections.abc import Sequence
 
 from rich.cells import cell_len
+
+# Control characters, line breaks, lone surrogates, and the controls that reorder the text after them.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 def aligned(lines: Sequence[Sequence[str]], num_labels: int) -> str:
@@ -16,6 +20,11 @@ def aligned(lines: Sequence[Sequence[str]], num_labels: int) -> str:
         for line in lines
     )
     return "".join("  ".join(line).rstrip() + "\n" for line in cells)
+
+
+def escape_controls(name: str) -> str:
+    """Unlike `printable`, it keeps the spaces and joiners that names in many scripts are written with."""
+    return _UNPRINTABLE.sub(lambda match: printable(match[0]), name)
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from preheat.billing.database import Database
 from preheat.billing.tables import keys
 from preheat.errors import SettingsError
+from preheat.tables import escape_controls
 
 Role = Literal["user", "admin", "metrics"]
 
@@ -111,7 +112,7 @@ def _read(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[
 
 def _check_names(**names: str) -> None:
     for field, name in names.items():
-        if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
+        if not (0 < len(name) <= _MAX_NAME_LENGTH and escape_controls(name) == name and name == name.strip()):
             raise SettingsError(
                 f"A {field} needs 1 to {_MAX_NAME_LENGTH} printable characters, with no space at either end."
             )

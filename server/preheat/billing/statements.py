@@ -1,16 +1,20 @@
 """Usage as JSON, as CSV and as a table."""
 
 import csv
+import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
 from preheat.billing.prices import dollars, exact_dollars
 from preheat.billing.usage import AMOUNTS, PRICES, Row, UsageQuery, total_of
-from preheat.tables import aligned, printable
+from preheat.tables import aligned, escape_controls
 
 _NAMES = ("key", "user", "model", "tenant")
 _MONEY = (*AMOUNTS, *PRICES)
+
+# Some spreadsheets split cells at semicolons. Japanese ones also start a formula with a full-width sign.
+_SEMICOLON_BEFORE_FORMULA = re.compile(r""";(?=\s*[=+\-@'"\uff1d\uff0b\uff0d\uff20])""")
 
 
 def as_json(query: UsageQuery, rows: Sequence[Row]) -> dict[str, Any]:
@@ -37,7 +41,7 @@ def as_table(query: UsageQuery, rows: Sequence[Row]) -> str:
 
     def cell(name: str, row: Row) -> str:
         if name in query.labels:
-            return "" if row is total else printable(_spelled(name, row)) or "-"
+            return "" if row is total else escape_controls(_spelled(name, row)) or "-"
         return (
             f"${exact_dollars(row[name])}"
             if name in AMOUNTS
@@ -63,6 +67,16 @@ def _spelled(name: str, row: Row) -> str:
 
 
 def _as_cell(name: str) -> str:
-    """An apostrophe keeps a spreadsheet from reading a formula, a number or a date. Some also split cells at `;`."""
-    name = printable(name).replace(";", ";'")
-    return name if not name or name[0].isalpha() else f"'{name}"
+    """A cell that starts with an apostrophe is text to a spreadsheet. Only such a cell has escapes, so no two meet."""
+    cell = _SEMICOLON_BEFORE_FORMULA.sub(";'", name)
+    if _is_read_as_text(name) and escape_controls(name) == name:
+        return cell
+    return "'" + escape_controls(cell.replace("\\", "\\\\"))
+
+
+def _is_read_as_text(name: str) -> bool:
+    """Rather than as a formula, a number or a date. `1e5` and `1-Jan` have one run of letters, and a UUID has more."""
+    if not name or name[0].isalpha():
+        return True
+    is_identifier = re.fullmatch(r"\w[\w.@+-]*", name) is not None
+    return is_identifier and ("_" in name or len(re.findall(r"[A-Za-z]+", name)) > 1)
