@@ -228,3 +228,11 @@ def test_output_before_a_grammar_breaks_down_is_billed(office):
     (row,) = office.store.usage("request", key="dead end")
     assert row["outcome"] == "cancelled"
     assert row["output_tokens"] > 1
+
+
+def test_a_route_without_its_version_has_the_same_checks(office):
+    body = {"messages": user("Hi"), "max_tokens": 1}
+    office.using("unversioned", requests_per_minute=2)
+    assert office.http.post("/chat/completions", json=body, headers={"x-api-key": "wrong"}).status_code == 401
+    paths = ["/chat/completions", "/v1/chat/completions", "/chat/completions"]
+    assert [office.http.post(path, json=body).status_code for path in paths] == [200, 200, 429]

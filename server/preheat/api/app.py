@@ -20,6 +20,7 @@ from preheat.api.lookups import Lookups
 from preheat.api.model_routes import model_routes
 from preheat.api.openai.response_routes import response_routes
 from preheat.api.openai.routes import completion_routes
+from preheat.api.paths import CanonicalPaths
 from preheat.api.token_routes import token_routes
 from preheat.api.usage_routes import usage_routes
 from preheat.billing.keys import KeyRing
@@ -34,6 +35,7 @@ def create_app(service: ChatService, rules: AccessRules, *, keep_alive_seconds: 
         anything = ["*"]
         app.add_middleware(CORSMiddleware, list(rules.cors_origins), anything, anything, expose_headers=anything)
     app.state.lookups = Lookups(service.limiter)
+    app.add_middleware(CanonicalPaths)
     gateway = Gateway(service, keep_alive_seconds)
     for routes in (completion_routes, response_routes, message_routes, token_routes):
         app.include_router(routes(gateway))
