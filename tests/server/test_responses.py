@@ -159,7 +159,7 @@ def test_an_overflow_as_the_sdk_and_as_codex_hear_of_it(server):
     [
         ({"input": []}, "input"),
         ({"input": user([{"type": "input_image", "image_url": "x"}])}, "input[0].content[0]"),
-        ({"input": [{"type": "computer_call"}]}, "input[0].type"),
+        ({"input": [{"type": "telegram"}]}, "input[0].type"),
         ({"input": [{"type": "item_reference", "id": "absent"}]}, "input[0].id"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),

@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import BeforeValidator
 
-from preheat.api.body import Json, Location, ShortList, invalid, path_of
+from preheat.api.body import Json, Location, invalid, path_of
 from preheat.api.cache_markers import Breakpoint, Markable, MarkerList
+from preheat.api.parts import Part
 from preheat.chat.request import ToolUse
 from preheat_model.text.template import Message, Tool
 
 MAX_MESSAGES = 16_384
+_MAX_TOOLS = 1024
 
 # Some coding agents open the system prompt with this line. It keeps changing, so nothing after it could be cached.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -22,34 +24,15 @@ def drop_billing_header(system_text: str) -> str:
     return _BILLING_HEADER.sub("", system_text)
 
 
-class Part(Markable):
-    type: str = "text"
-    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
-
-    def read(self, role: str, location: Location) -> str:
-        if self.text is not None:
-            return self.text
-        if self.type.endswith("text"):
-            raise invalid([*location, "text"], "Field required")
-        # An agent sends its tool results again with every turn, so a refusal would end the conversation for good.
-        if role == "tool":
-            return (
-                f"[{'An image' if 'image' in self.type else 'An attachment'} was left out: this model reads only text.]"
-            )
-        raise invalid(location, f"this model reads only text, and cannot take a part of type {self.type[:40]!r}")
-
-
-def as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("must be a string or a list of parts")
-    return [{"text": content}] if isinstance(content, str) else content
-
-
 def as_json_text(arguments: Any) -> Any:
-    return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments or "{}"
+    if not isinstance(arguments, dict):
+        return arguments or "{}"
+    try:
+        return json.dumps(arguments, ensure_ascii=False)
+    except RecursionError:
+        raise ValueError("is nested too deeply") from None
 
 
-Parts = Annotated[ShortList[Part], BeforeValidator(as_parts, json_schema_input_type=str | list[Part])]
 Arguments = Annotated[str, BeforeValidator(as_json_text)]
 
 
@@ -70,6 +53,11 @@ class Transcript:
         index, parts = len(self.messages), list(text.parts)
         if index == MAX_MESSAGES:
             raise invalid(text.location, f"a conversation may have at most {MAX_MESSAGES:,} messages")
+        if role == "assistant":
+            thoughts = [part.read(role, [*text.location, place]) for place, part in parts if part.is_thought]
+            parts = [(place, part) for place, part in parts if not part.is_thought]
+            reasoning = fields.pop("reasoning_content", None) or "\n".join(filter(None, thoughts))
+            fields = {"reasoning_content": reasoning} | fields
         texts = [part.read(role, [*text.location, place]) for place, part in parts]
         if texts and role == "system":
             texts[0] = drop_billing_header(texts[0])
@@ -86,6 +74,8 @@ class Transcript:
         self.markers.add(marked, location, len(self.messages) - 1)
 
     def add_tool(self, tool: Tool, marked: Markable, location: Location) -> None:
+        if len(self.tools) == _MAX_TOOLS:
+            raise invalid(location[:1], f"there may be at most {_MAX_TOOLS:,} tools")
         self.markers.add(marked, location, len(self.tools), is_on_tool=True)
         self.origins[f"tools[{len(self.tools)}]"] = path_of(location)
         self.tools.append(tool)

@@ -8,38 +8,26 @@ from pydantic import BeforeValidator, Field
 from preheat.api.body import JsonObject, Location, ShortList, WireModel, aliases, invalid
 from preheat.api.cache_markers import Breakpoint, Markable
 from preheat.api.generation_fields import ConversationBody, Effort, OutputFormat, Reasoning, Refused, UserName
-from preheat.api.transcript import MAX_MESSAGES, Arguments, Part, Parts, Text, Transcript, as_parts
+from preheat.api.parts import Part, Parts, as_parts, nested_parts
+from preheat.api.transcript import MAX_MESSAGES, Arguments, Text, Transcript
 from preheat.chat.output import call_entry
 from preheat.chat.request import ChatRequest, ToolUse
 
-_THOUGHTS = ("thinking", "redacted_thinking")
 
-
-class Source(WireModel):
-    type: str = ""
-    data: str | None = None
-
-
-class TextBlock(Part):
-    """Also a document that is plain text."""
-
-    source: Source | str | None = None
-
-    def read(self, role: str, location: Location) -> str:
-        if self.type == "document" and isinstance(self.source, Source) and self.source.type == "text":
-            return self.source.data or ""
-        return super().read(role, location)
-
-
-class Block(TextBlock):
-    thinking: str = ""
+class Block(Part):
     id: str = Field("", validation_alias=aliases("id tool_use_id"))
     name: str = ""
     input: Arguments = "{}"
-    content: Annotated[
-        ShortList[TextBlock], BeforeValidator(as_parts, json_schema_input_type=str | list[TextBlock])
-    ] = []
     is_error: bool = False
+
+    @property
+    def is_call(self) -> bool:
+        """Also to a tool that another server ran itself, such as `server_tool_use`."""
+        return self.type.endswith("tool_use")
+
+    @property
+    def is_result(self) -> bool:
+        return self.type.endswith("tool_result")
 
 
 class Turn(WireModel):
@@ -47,34 +35,35 @@ class Turn(WireModel):
     content: Annotated[ShortList[Block], BeforeValidator(as_parts, json_schema_input_type=str | list[Block])]
 
     def add_to(self, transcript: Transcript, location: Location) -> None:
-        numbered = list(enumerate(self.content))
-        if self.role == "assistant":
-            self._add_reply(transcript, location, numbered)
-            return
-        for are_results, run in groupby(numbered, lambda each: each[1].type == "tool_result"):
+        if self.role == "assistant" and not self.content:
+            _add_reply(transcript, location, [])
+        for are_results, run in groupby(enumerate(self.content), lambda each: each[1].is_result):
             if are_results:
                 for place, block in run:
                     _add_result(transcript, [*location, place], block)
+            elif self.role == "assistant":
+                _add_reply(transcript, location, list(run))
             else:
                 transcript.add_message(self.role, Text(location, run))
 
-    def _add_reply(self, transcript: Transcript, location: Location, numbered: list[tuple[int, Block]]) -> None:
-        calls = [(place, block) for place, block in numbered if block.type == "tool_use"]
-        transcript.add_message(
-            "assistant",
-            Text(location, [(place, block) for place, block in numbered if block.type not in ("tool_use", *_THOUGHTS)]),
-            reasoning_content="\n".join(block.thinking for block in self.content if block.thinking),
-            tool_calls=[call_entry(block.id, block.name, block.input) for _, block in calls],
-        )
-        for place, block in calls:
-            transcript.mark_message(block, [*location, place])
+
+def _add_reply(transcript: Transcript, location: Location, numbered: list[tuple[int, Block]]) -> None:
+    calls = [(place, block) for place, block in numbered if block.is_call]
+    transcript.add_message(
+        "assistant",
+        Text(location, [(place, block) for place, block in numbered if not block.is_call]),
+        tool_calls=[call_entry(block.id, block.name, block.input) for _, block in calls],
+    )
+    for place, block in calls:
+        transcript.mark_message(block, [*location, place])
 
 
 def _add_result(transcript: Transcript, location: Location, result: Block) -> None:
-    warning = [(0, Part(text="The tool failed."))] if result.is_error else []
-    transcript.add_message(
-        "tool", Text([*location, "content"], [*warning, *enumerate(result.content)]), tool_call_id=result.id
-    )
+    fields = result.model_extra or {}
+    parts = list(enumerate(nested_parts(fields, "content", location)))
+    if result.is_error or fields.get("status") == "failed":
+        parts.insert(0, (0, Part(text="The tool failed.")))
+    transcript.add_message("tool", Text([*location, "content"], parts), tool_call_id=result.id)
     transcript.mark_message(result, location)
 
 

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from preheat.api.body import Json, JsonObject, ShortList, WireModel, aliases, invalid, validated
+from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, aliases, invalid, validated
 from preheat.api.cache_markers import Breakpoint, Markable
 from preheat.api.generation_fields import ConversationBody, Effort, Reasoning, Refused
 from preheat.api.openai.choices import ChoicesBody
 from preheat.api.openai.tool_choice import AUTO, AnyToolChoice
-from preheat.api.transcript import MAX_MESSAGES, Arguments, Parts, Text, Transcript
+from preheat.api.parts import Part, Parts
+from preheat.api.transcript import MAX_MESSAGES, Arguments, Text, Transcript
 from preheat.chat.request import ChatRequest
 from preheat_model.sampling.params import MAX_TOP_LOGPROBS
 from preheat_model.text.prompt import Ending
@@ -31,21 +32,28 @@ class ToolCall(WireModel):
 class Message(Markable):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts | None = None
+    refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=aliases("reasoning_content reasoning"))
     tool_calls: ShortList[ToolCall] = []
     function_call: FunctionCall | None = None
     tool_call_id: str | None = None
+    tools: ShortList[JsonObject] = Field([], description="Offered to the model, beside the request's own.")
     prefix: bool = Field(False, description="On the last message, the same as `continue_final_message`.")
 
     def add_to(self, transcript: Transcript, index: int) -> None:
         role = _ROLES.get(self.role, self.role)
-        if self.content is None and role in ("system", "user"):
+        for place, tool in enumerate(self.tools):
+            _add_tool(transcript, tool, ["messages", index, "tools", place])
+        if self.content is None and role in ("system", "user") and not self.tools:
             raise invalid(["messages", index, "content"], "Field required")
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
+        parts = self.content or []
+        if self.refusal:
+            parts = [*parts, Part(text=self.refusal)]
         transcript.add_message(
             role,
-            Text(["messages", index, "content"], enumerate(self.content or ())),
+            Text(["messages", index, "content"], enumerate(parts)),
             name=self.name,
             reasoning_content=self.reasoning_content,
             tool_calls=[call.model_dump() for call in calls],
@@ -125,7 +133,7 @@ class ChatBody(ChoicesBody, ConversationBody):
         return "open_message"
 
 
-def _add_tool(transcript: Transcript, tool: Json, location: tuple[str, int]) -> None:
+def _add_tool(transcript: Transcript, tool: Json, location: Location) -> None:
     """Tools stay dicts, since the order of their keys is part of the prompt. Their markers are not."""
     if not (isinstance(tool.get("function"), dict) and isinstance(tool["function"].get("name"), str)):
         raise invalid(location, "must be a function with a `name`")

@@ -8,7 +8,6 @@ from preheat.api.openai.tool_choice import flat_name
 from preheat.api.transcript import Transcript
 from preheat.chat.calls import read_arguments
 
-_MAX_TOOLS = 1024
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -42,6 +41,15 @@ class Toolbox:
         self.skipped: list[str] = []
         """The types of the tools that the server itself would have to run."""
         self.offered = [each for index, each in enumerate(definitions) if self._add(each, ["tools", index], None)]
+        self.additional: list[Json] = []
+        """The tools that the conversation's items brought. A later response inherits them with the conversation."""
+
+    def add_later(self, definitions: list[Json], location: Location) -> None:
+        for index, definition in enumerate(definitions):
+            num_tools = len(self._transcript.tools)
+            self._add(definition, [*location, index], None)
+            if len(self._transcript.tools) > num_tools:
+                self.additional.append(definition)
 
     def resolve(self, name: str) -> tuple[Json, bool]:
         """A called function's name and namespace as the client knows them, and whether it takes free text."""
@@ -58,10 +66,9 @@ class Toolbox:
         if tool.type == "namespace":
             for index, member in enumerate(tool.tools):
                 self._add(member, [*location, "tools", index], tool.name)
-        elif len(self._transcript.tools) == _MAX_TOOLS:
-            raise invalid(["tools"], f"there may be at most {_MAX_TOOLS:,}")
-        else:
-            name = flat_name(namespace, tool.name)
+            return True
+        name = flat_name(namespace, tool.name)
+        if self._by_flat_name.get(name) != (namespace, tool):  # A tool search may find a tool that is listed already.
             self._by_flat_name[name] = namespace, tool
             self._transcript.add_function(tool.as_function(name), tool, location)
         return True
