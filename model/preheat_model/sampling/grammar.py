@@ -10,25 +10,19 @@ from numpy.typing import NDArray
 
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import GrammarError, PreheatError, first_line
+from preheat_model.sampling.grammar_check import LIMITS
 
 Mask = NDArray[np.uint8]
 """One bit for each token, the lowest bit first."""
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MAX_FORCED_BYTES = 4096  # every mask tokenizes all the text that must follow, and everyone's step waits for that
-
-
-def check_grammar(grammar: str) -> None:
-    """Finds nearly all that `GrammarCompiler` would, and needs no vocabulary."""
-    if problem := llguidance.LLMatcher.validate_grammar(grammar, limits=_LIMITS):
-        raise GrammarError(problem)
 
 
 class Matcher:
     """Follows one sequence's output, forward or back."""
 
     def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str, stop_token_ids: Collection[int]) -> None:
-        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=_LIMITS)
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         self._vocabulary, self._stop_token_ids = vocabulary, stop_token_ids
         self._consumed = array("i")
         self._refusals: list[GrammarError] = []  # shared with its copies, so that only one of them has to find out

@@ -11,7 +11,7 @@ from preheat.chat.request import ChatRequest, Format
 from preheat.chat.served_model import ServedModel
 from preheat.errors import RequestError
 from preheat_model.errors import GrammarError
-from preheat_model.sampling.grammar import check_grammar
+from preheat_model.sampling.grammar_check import check_grammar
 from preheat_model.text.tools import CALL_CLOSING, CALL_OPENING
 
 MAX_GRAMMAR_BYTES = 1 << 20
