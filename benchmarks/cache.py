@@ -16,7 +16,7 @@ from benchmarks.client import connected, said_by
 from benchmarks.servers import preheat_command, running
 from benchmarks.workloads import Prompts
 from preheat.cache.index import PrefixIndex
-from preheat.cache.keys import Scope
+from preheat.cache.keys import Retention, Scope
 from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
 from preheat_model.batch import PAGE_SIZE
@@ -62,7 +62,9 @@ def lookup_seconds(num_other_pages: int) -> float:
     prompt = array("i", rng.randbytes(4 * 32_768))
     others = (prompt[:PAGE_SIZE] + array("i", rng.randbytes(400 * PAGE_SIZE)) for _ in range(num_other_pages // 100))
     for token_ids in (prompt, *others):
-        lease = cache.pool.lease(cache.look_up(owner, token_ids, lambda *_: math.inf).resident, len(token_ids), 0)
+        lease = cache.pool.lease(
+            cache.look_up(owner, token_ids, lambda *_: math.inf).resident, len(token_ids), 0, Retention.DISK
+        )
         cache.pool.publish(lease, token_ids, len(token_ids))
         cache.pool.release(lease)
     return median(timeit.repeat(lambda: cache.look_up(owner, prompt, lambda *_: math.inf), number=1, repeat=51))

@@ -53,7 +53,7 @@ def flips(folder, count, seed):
 
 def check_it_serves_and_erases(simulation, folder, caplog):
     assert tiers(simulation, PROMPT, scope=SCOPES[1])[2] in (0, len(PROMPT) - 1)
-    assert simulation.ask(Erase(Selection.of(*SCOPES[0]))) is None
+    assert simulation.ask(Erase(Selection.of("acme", "salt"))) is None
     assert simulation.ask(Erase(Selection(SCOPES[1].tenant))) is None
     assert files(folder) == []
     store(simulation, PROMPT)
@@ -92,7 +92,7 @@ def test_no_page_escapes_erasure_or_expiry(sound, tmp_path):
     for number, (place, bit) in enumerate([write_version, user_version, *names, *flips(sound, 150, 1)]):
         folder = shutil.copytree(sound, tmp_path / str(number))
         flip(folder, place, bit)
-        erase_stored(folder, Selection.of(*SCOPES[0]))
+        erase_stored(folder, Selection.of("acme", "salt"))
         assert len(files(folder)) in (0, PAGES_EACH), (place, bit)
         CacheFolder(folder).expire(time.time() + 9 * DAY, 7 * DAY)
         assert files(folder) == [], (place, bit)

@@ -8,7 +8,7 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
-from preheat.cache.keys import Owner, page_key, root_key
+from preheat.cache.keys import Owner, Retention, page_key, root_key
 from preheat.cache.nodes import FULL_PAGE_BYTES, Node, PageNode, Root, common_tokens
 from preheat_model.batch import PAGE_SIZE
 
@@ -94,6 +94,7 @@ class PrefixIndex:
         if not node.is_tombstone:
             self._tombstones.pop(node, None)
             return
+        node.retention = Retention.NONE  # Whoever computes it again decides anew.
         self._tombstones[node] = None
         if len(self._tombstones) > self._max_tombstones:
             oldest, _ = self._tombstones.popitem(last=False)

@@ -1,6 +1,8 @@
 """The names of pages. A name covers everything that the page's KV depends on, and who may read it."""
 
 import hashlib
+import secrets
+from enum import IntEnum
 from typing import NamedTuple
 
 
@@ -11,11 +13,28 @@ class Owner(NamedTuple):
     key: bytes
 
 
+class Retention(IntEnum):
+    """Where KV may be kept after its request has ended. Each includes those before it."""
+
+    NONE = 0
+    MEMORY = 1
+    DISK = 2
+
+
 class Scope(NamedTuple):
-    """Requests share KV only within one scope."""
+    """A request's terms with the cache. Requests share KV only if they have the same tenant and salt."""
 
     tenant: str = ""
     salt: str = ""
+    retention: Retention = Retention.DISK
+
+    @property
+    def uses_cache(self) -> bool:
+        return self.retention != Retention.NONE
+
+    def owner_for_job(self) -> Owner:
+        """With no cache, the owner is the job's alone. Its choices still share the prompt, and resume from it."""
+        return self.owner if self.uses_cache else Owner(self.tenant, secrets.token_bytes(32))
 
     @property
     def owner(self) -> Owner:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from preheat.cache.keys import Owner
+from preheat.cache.keys import Owner, Retention
 from preheat_model.batch import PAGE_SIZE
 
 TOKEN_BYTES = array("i").itemsize
@@ -64,6 +64,8 @@ class PageNode(Node):
     """How often it has left the device, so that another thread can tell that it did while being read."""
     tiers: tuple[str, ...] = ()
     """The lower tiers that hold its KV."""
+    retention: Retention = Retention.NONE
+    """The most that was allowed by a request that had all of its tokens."""
 
     used_at: float = 0.0
     rank: float = 0.0

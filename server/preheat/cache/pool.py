@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from preheat.cache.eviction import EvictionQueue
 from preheat.cache.index import Match, PrefixIndex
+from preheat.cache.keys import Retention
 from preheat.cache.nodes import FULL_PAGE_BYTES, Node, PageNode, Root
 from preheat_model.batch import PAGE_SIZE, pages_for
 
@@ -25,6 +26,7 @@ class Lease:
     """The leading pages that are full and indexed. Nobody writes to these."""
     bonus: float
     started_at: float
+    retention: Retention
     tail: PageNode | None = None
     """The next page, if its first tokens are indexed. The holder appends to it, and others only copy it."""
     cover: PageNode | None = None
@@ -60,7 +62,9 @@ class PagePool:
         num_shared = sum(node.num_users > 0 for node in match.whole)
         return pages_for(num_tokens) - num_shared + spare_pages <= self.num_available
 
-    def lease(self, match: Match, num_tokens: int, bonus: float, *, is_private: bool = False) -> Lease:
+    def lease(
+        self, match: Match, num_tokens: int, bonus: float, retention: Retention, *, is_private: bool = False
+    ) -> Lease:
         """Pages for `num_tokens` that start with the KV of a match on the device. There must be room.
 
         A private lease has an empty match, and publishes nothing.
@@ -68,10 +72,11 @@ class PagePool:
         pages = array("i", [page for node in match.nodes if (page := node.page) is not None])
         source = pages.pop() if match.partial else None
         root = Root(key=b"", owner=match.owner, is_erased=True) if is_private else self.index.root(match.owner)
-        lease = Lease(root, pages, list(match.whole), bonus, self.clock())
+        lease = Lease(root, pages, list(match.whole), bonus, self.clock(), retention)
         lease.root.num_users += 1
         for node in match.whole:
             self._hold(node)
+        _retain(match.whole, retention)  # A page that matches in part holds another request's tokens too.
         self._use(match.nodes, lease.started_at, bonus)
         self.grow(lease, num_tokens)
         if source is not None:
@@ -110,7 +115,9 @@ class PagePool:
         for start in range(first * PAGE_SIZE, num_computed, PAGE_SIZE):
             place, tokens = len(lease.nodes), token_ids[start : min(start + PAGE_SIZE, num_computed)].tobytes()
             parent, is_full = lease.nodes[-1] if lease.nodes else lease.root, len(tokens) == FULL_PAGE_BYTES
-            node = self._node_for(lease.root, parent, tokens)
+            node = self._node_for(lease, parent, tokens)
+            if node.tokens == tokens:
+                _retain([node], lease.retention)
             if node.page is None:
                 node.page = lease.pages[place]
                 self.index.note_moved(node)
@@ -136,6 +143,7 @@ class PagePool:
                 self.discard(node)
         else:
             cover = [lease.cover] if lease.cover and lease.cover in self.index else []
+            _retain(lease.held, lease.retention)
             self._use(lease.held + cover, self.clock(), lease.bonus)
         lease.root.num_users -= 1
         self.index.drop_if_unused(lease.root)
@@ -181,15 +189,21 @@ class PagePool:
             assert lease.pages[: len(lease.held)].tolist() == [node.page for node in lease.held]
         assert all(root.children or root.num_users for root in self.index.roots.values())
 
-    def _node_for(self, root: Root, parent: Node, tokens: bytes) -> PageNode:
-        """The node with these tokens, or one on the device that starts with them, or a new one."""
+    def _node_for(self, lease: Lease, parent: Node, tokens: bytes) -> PageNode:
+        """The node with these tokens, or one on the device that starts with them, or a new one.
+
+        A longer page stands in for a shorter one only if it may be kept in the same places.
+        """
         if not parent.children:
-            return self.index.insert(root, parent, tokens)
+            return self.index.insert(lease.root, parent, tokens)
         before, after = (next(iter(side), None) for side in self.index.neighbours(parent, tokens, 1))
-        if after and (after.tokens == tokens or (after.tokens.startswith(tokens) and after.page is not None)):
+        if after and after.tokens == tokens:
             return after
-        node = self.index.insert(root, parent, tokens)
-        if before and tokens.startswith(before.tokens) and not before.num_users:  # the new page replaces it
+        if after and after.tokens.startswith(tokens) and after.page is not None and after.retention >= lease.retention:
+            return after
+        node = self.index.insert(lease.root, parent, tokens)
+        is_extended = before is not None and tokens.startswith(before.tokens)
+        if before and is_extended and not before.num_users and lease.retention >= before.retention:
             node.rank, node.pinned_until = before.rank, before.pinned_until
             self.discard(before)
             if before in self.index:
@@ -233,3 +247,9 @@ class PagePool:
         if not node.root.is_erased:
             self.index.note_moved(node)
         return page
+
+
+def _retain(nodes: list[PageNode], retention: Retention) -> None:
+    for node in nodes:
+        if node.retention < retention:
+            node.retention = retention

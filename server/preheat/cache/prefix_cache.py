@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from preheat.cache.diagnosis import Evidence, find_rivals
 from preheat.cache.index import Match
-from preheat.cache.keys import Owner, Selection, page_key
+from preheat.cache.keys import Owner, Retention, Selection, page_key
 from preheat.cache.nodes import Node, PageNode, Visit
 from preheat.cache.pool import PagePool
 from preheat.cache.retention import ReturnModel, last_visit
@@ -68,6 +68,7 @@ class PrefixCache:
             if parent and page_key(parent.key, row.tokens) == row.key:
                 node = self.index.insert(root, parent, row.tokens)
                 node.tiers = (tier_name,)
+                node.retention = Retention.DISK
                 node.used_at, node.rank, node.pinned_until = row.used_at, row.rank, row.pinned_until
             self.index.drop_if_unused(root)
 
@@ -119,11 +120,16 @@ class PrefixCache:
 
     def erase(self, selection: Selection) -> list[Future[None]]:
         """Requests that are running keep their pages until they end, and publish nothing more."""
-        for root in [root for owner, root in self.index.roots.items() if selection.covers(owner)]:
+        for owner in list(filter(selection.covers, self.index.roots)):
+            self.forget(owner)
+        return [tier.erase(selection) for tier in self.tiers]
+
+    def forget(self, owner: Owner) -> None:
+        """Erases from the index and the device, which is enough for pages that no lower tier holds."""
+        if root := self.index.roots.get(owner):
             self.index.erase(root)
             for node in root.descendants():
                 self.pool.discard(node)
-        return [tier.erase(selection) for tier in self.tiers]
 
     def expire(self) -> None:
         """Lookups already pass over expired pages. This frees them."""

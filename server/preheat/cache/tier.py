@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from preheat.cache.index import PrefixIndex
-from preheat.cache.keys import Selection
+from preheat.cache.keys import Retention, Selection
 from preheat.cache.nodes import FULL_PAGE_BYTES, PageNode
 from preheat.cache.stores.base import Buffer, PageMover, Store
 from preheat_model.errors import first_line
@@ -115,6 +115,10 @@ class Tier:
         for node in filter(None, map(self._index.nodes.get, gone)):
             if self.name in node.tiers:
                 node.tiers = tuple(name for name in node.tiers if name != self.name)
+                if (
+                    self.store.retention == Retention.DISK
+                ):  # It may have been erased, so an earlier request's leave ends.
+                    node.retention = min(node.retention, Retention.MEMORY)
                 self._index.note_moved(node)
         for node in saved:
             if self.name not in node.tiers:
@@ -184,6 +188,8 @@ class Tier:
         return None
 
     def _should_save(self, node: PageNode) -> bool:
+        if node.retention < self.store.retention:
+            return False
         is_growing = node.num_users and len(node.tokens) < FULL_PAGE_BYTES
         return node.page is not None and not is_growing and (self.is_worth_writing or node.pinned_until > time.time())
 

@@ -54,11 +54,11 @@ class Admission:
         if lack := self._lack_of(sequence, hit, running):
             return lack
         reuse = None if state.is_admitted else Reuse({}, self._cache.evidence(hit))
-        if state.visit is None and not state.job.is_background:
+        if state.visit is None and not state.job.is_background and state.job.scope.uses_cache:
             state.visit = self._cache.note_request(hit.known, len(state.job.prompt))
         bonus = self._cache.returns.bonus(state.visit or last_visit(hit.known))
         sequence.lease = lease = self._pool.lease(
-            hit.resident, len(sequence.token_ids), bonus, is_private=state.is_erased
+            hit.resident, len(sequence.token_ids), bonus, state.job.scope.retention, is_private=state.is_erased
         )
         sequence.token_ids = sequence.token_ids[:]  # until now, a job's choices shared one array
         sequence.num_scheduled_tokens = sequence.num_computed_tokens = hit.resident.num_tokens

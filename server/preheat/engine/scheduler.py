@@ -51,7 +51,8 @@ class Scheduler:
     def submit(self, job_id: int, job: Job, grammar: Future[Matcher] | None = None) -> None:
         """The prompt and `max_tokens` together must fit into the pool."""
         self._jobs[job_id] = state = JobState(job_id, job, grammar=grammar)
-        owner, num_choices = job.scope.owner, job.num_choices if job.max_tokens else 1
+        owner = job.scope.owner_for_job()
+        num_choices = job.num_choices if job.max_tokens else 1
         state.sequences += (Sequence(state, job, choice, owner, job.prompt) for choice in range(num_choices))
         self.lineup.add(state.sequences)
 
@@ -229,3 +230,5 @@ class Scheduler:
         sequence.state.sequences.remove(sequence)
         if not sequence.state.sequences:
             del self._jobs[sequence.state.job_id]
+            if not sequence.job.scope.uses_cache:
+                self.cache.forget(sequence.owner)

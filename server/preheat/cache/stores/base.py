@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.cache.keys import Selection
+from preheat.cache.keys import Retention, Selection
 from preheat.cache.nodes import PageNode
 
 Buffer = NDArray[np.uint8]
@@ -37,6 +37,8 @@ class PageMover(Protocol):
 
 class Store(Protocol):
     name: str
+    retention: Retention
+    """What a page must allow to be saved here."""
     tidy_seconds: float
 
     @property

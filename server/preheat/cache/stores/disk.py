@@ -10,7 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from preheat.cache.keys import Selection
+from preheat.cache.keys import Retention, Selection
 from preheat.cache.nodes import PageNode
 from preheat.cache.stores.base import Buffer, Fetch, PageMover, tidy_interval
 from preheat.cache.stores.catalog import Row
@@ -52,6 +52,7 @@ def _retried_after_damage(
 
 class DiskStore:
     name = "disk"
+    retention = Retention.DISK
 
     def __init__(self, settings: DiskSettings, model_key: bytes, mover: PageMover) -> None:
         self._settings, self._model_key, self._mover = settings, model_key, mover

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from preheat.cache.eviction import EvictionQueue
-from preheat.cache.keys import Selection
+from preheat.cache.keys import Retention, Selection
 from preheat.cache.nodes import PageNode
 from preheat.cache.stores.base import Buffer, Fetch, PageMover
 
@@ -14,6 +14,7 @@ _SLAB_BYTES = 1 << 28  # pinning memory is slow, so it is done as the tier fills
 
 class RamStore:
     name = "ram"
+    retention = Retention.MEMORY
     tidy_seconds = 3600.0
 
     def __init__(self, max_bytes: int, mover: PageMover) -> None:

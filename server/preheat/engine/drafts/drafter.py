@@ -42,7 +42,8 @@ class Drafter:
     def retire(self, sequence: Sequence) -> None:
         self._guessers.pop(sequence, None)
         prompt_length = len(sequence.job.prompt)
-        if len(sequence.token_ids) > prompt_length and not sequence.state.is_erased:
+        may_be_kept = sequence.job.scope.uses_cache and not sequence.state.is_erased
+        if len(sequence.token_ids) > prompt_length and may_be_kept:
             self.earlier_outputs.add(sequence.owner, sequence.token_ids[max(prompt_length - LONGEST_MATCH, 0) :])
 
     def _chances(self, sequence: Sequence, num_streams: int, least: float) -> list[float]:
