@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,15 +16,16 @@ from numpy.typing import NDArray
 
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.text.controls import ControlGuard
+from preheat_model.text.slicing import Encoded
 from preheat_model.text.template import ChatTemplate, Message, Tool
-from preheat_model.text.tokenizer import Encoded, Tokenizer
+from preheat_model.text.tokenizer import Tokenizer
 from preheat_model.text.tools import ToolSupport
 from preheat_model.text.traced import TEMPLATE, Source, Span, Traced, concat
 
 LONG_CHARACTERS_PER_TOKEN = 8
+MAX_CONTROLS = 150_000
 
 _MEMO_BYTES, _ENTRY_OVERHEAD = 64 << 20, 1024
-_SLICE, _TOKENS_PER_CUT = 1 << 16, 16
 _CONTINUED_FIELDS = ("content", "reasoning_content")
 
 Ending = Literal["new_reply", "open_message", "closed_message"]
@@ -120,24 +122,24 @@ class PromptBuilder:
         return Prompt(data.tobytes().decode(errors="replace"), token_ids, np.stack([starts, characters[1:]], 1), [])
 
     def _tokenize(self, rendered: Traced, owner: Hashable, max_tokens: int) -> Prompt:
-        text, controls = self._guard.restore(rendered), list(self._guard.find(rendered))
+        controls = list(islice(self._guard.find(rendered), min(max_tokens, MAX_CONTROLS) + 1))
         if len(controls) > max_tokens:
             raise PromptTooLongError(len(controls), exact=False)
+        if len(controls) > MAX_CONTROLS:
+            raise TemplateError(f"The prompt holds more than {MAX_CONTROLS:,} control tokens.")
+        text = self._guard.restore(rendered)
         starts = [0, *(stop for _, stop, _ in controls)]
         stops = [*(start for start, _, _ in controls), len(text)]
         runs = [(text[start:stop], start > 0) for start, stop in zip(starts, stops, strict=True)]
 
-        if len(text) > max(LONG_CHARACTERS_PER_TOKEN * max_tokens, _SLICE):
-            self._refuse_early(runs, max_tokens)
-
-        token_ids, encoded, places = array("i"), self._encode(runs, owner), list[int]()
+        token_ids, encoded, places = array("i"), self._encode(runs, owner, max_tokens), list[int]()
+        if (num_tokens := len(controls) + sum(len(run.token_ids) for run in encoded)) > max_tokens:
+            raise PromptTooLongError(num_tokens)
         for run, (_, _, control_id) in zip(encoded, controls, strict=False):
             token_ids += run.token_ids
             places.append(len(token_ids) - len(places))
             token_ids.append(control_id)
         token_ids += encoded[-1].token_ids
-        if len(token_ids) > max_tokens:
-            raise PromptTooLongError(len(token_ids))
         offsets = np.concatenate([run.offsets for run in encoded])
         offsets += np.array(starts, np.int32).repeat([len(run.token_ids) for run in encoded])[:, None]
         ranges = np.array([control[:2] for control in controls], np.int32).reshape(-1, 2)
@@ -173,21 +175,11 @@ class PromptBuilder:
         rendered = self._template.render(folded, tools, variables, opens_reply=ending == "new_reply")
         return _cut_after_message(rendered, len(messages) - 1) if ending == "open_message" else rendered
 
-    def _refuse_early(self, runs: list[tuple[str, bool]], max_tokens: int) -> None:
-        """Count slice by slice, so that a huge text costs no more than a full context does."""
-        fewest = 0
-        for text, follows in runs:
-            for start in range(0, len(text), _SLICE):
-                (encoded,) = self._tokenizer.encode_runs([(text[start : start + _SLICE], follows)])
-                fewest += len(encoded.token_ids) - _TOKENS_PER_CUT * bool(start)  # a cut splits a word
-                if fewest > max_tokens:
-                    raise PromptTooLongError(fewest, exact=False)
-
-    def _encode(self, runs: list[tuple[str, bool]], owner: Hashable) -> list[Encoded]:
+    def _encode(self, runs: list[tuple[str, bool]], owner: Hashable, max_tokens: int) -> list[Encoded]:
         with self._memo_lock:
             known = {run: entry[0] for run in runs if (entry := self._memo.get((owner, run)))}
         if new := list(dict.fromkeys(run for run in runs if run not in known)):
-            known |= zip(new, self._tokenizer.encode_runs(new), strict=True)
+            known |= zip(new, self._tokenizer.encode_runs(new, max_tokens), strict=True)
             with self._memo_lock:
                 for run in new:
                     size = sys.getsizeof(run[0]) + 12 * len(known[run].token_ids) + _ENTRY_OVERHEAD

@@ -3,8 +3,8 @@
 import re
 import secrets
 from array import array
-from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ import tokenizers
 from numpy.typing import NDArray
 
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.errors import LoadError, first_line
+from preheat_model.errors import LoadError, PromptTooLongError, first_line
+from preheat_model.text.slicing import SLICE_CHARACTERS, Encoded, encode_in_slices
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MARKUP = re.compile(r"<.+>|\[.+\]")  # other added tokens, such as runs of spaces, are ordinary vocabulary
@@ -26,11 +27,6 @@ class Control(NamedTuple):
     is_special: bool
     strips_left: bool
     strips_right: bool
-
-
-class Encoded(NamedTuple):
-    token_ids: "array[int]"
-    offsets: NDArray[np.int32]  # [tokens, 2], each token's range of characters
 
 
 class Tokenizer:
@@ -72,8 +68,41 @@ class Tokenizer:
         self._anchor = secrets.token_hex(16)
         tokenizer.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
 
-    def encode_runs(self, runs: Sequence[tuple[str, bool]]) -> list[Encoded]:
-        """Tokenize each (text, whether it follows a control token). No control token comes out."""
+    def encode_runs(self, runs: Sequence[tuple[str, bool]], max_tokens: int = 2**31) -> list[Encoded]:
+        """Tokenize each (text, whether it follows a control token). No control token comes out.
+
+        It gives up once it is far past `max_tokens`, so that a huge text costs little more than one that fits.
+        """
+        pieces: list[list[Encoded]] = [[] for _ in runs]
+        num_tokens = 0
+        for index, piece in self._encode_piecemeal(runs):
+            if num_tokens > max_tokens + SLICE_CHARACTERS:
+                raise PromptTooLongError(num_tokens, exact=False)
+            pieces[index].append(piece)
+            num_tokens += len(piece.token_ids)
+        return list(map(Encoded.joined, pieces))
+
+    def _encode_piecemeal(self, runs: Sequence[tuple[str, bool]]) -> Iterator[tuple[int, Encoded]]:
+        """(index of the run, its next tokens). The library gets about one slice's worth of text at a time."""
+        batch: dict[int, tuple[str, bool]] = {}
+        batch_size = 0
+        for index, (text, follows) in enumerate(runs):
+            if len(text) > SLICE_CHARACTERS:
+                for piece in encode_in_slices(partial(self._encode_slice, text, follows), len(text)):
+                    yield index, piece
+            else:
+                batch[index] = text, follows
+                batch_size += len(self._anchor) + len(text)
+            if batch_size > SLICE_CHARACTERS or index == len(runs) - 1:
+                yield from zip(batch, self._encode_batch(list(batch.values())), strict=True)
+                batch = {}
+                batch_size = 0
+
+    def _encode_slice(self, text: str, follows: bool, start: int, stop: int) -> Encoded:
+        (encoded,) = self._encode_batch([(text[start:stop], follows or start > 0)])
+        return Encoded(encoded.token_ids, encoded.offsets + start)
+
+    def _encode_batch(self, runs: Sequence[tuple[str, bool]]) -> list[Encoded]:
         encodings = self._tokenizer.encode_batch([self._anchor * follows + text for text, follows in runs])
         return [
             Encoded(
@@ -95,12 +124,24 @@ class Tokenizer:
 
     def spell_each(self, token_ids: "array[int]") -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
         """The bytes of a long run of tokens, and where each token starts, and then where the last ends."""
-        spelled, ends = self.vocabulary
-        known = np.minimum(token_ids, self.size)
-        starts = np.where(known > 0, ends[known - 1], 0)
-        lengths = ends[known] - starts - 1
+        spelled, _ = self.vocabulary
+        starts, lengths = self._locate(token_ids)
         edges = np.append(0, lengths.cumsum())
-        return np.frombuffer(spelled, np.uint8)[np.arange(edges[-1]) + (starts - edges[:-1]).repeat(lengths)], edges
+        places = (starts - edges[:-1]).astype(np.int32).repeat(lengths)
+        places += np.arange(edges[-1], dtype=np.int32)
+        return np.frombuffer(spelled, np.uint8)[places], edges
+
+    def count_bytes(self, token_ids: Sequence[int]) -> int:
+        """The length of what `spell` would give."""
+        _, lengths = self._locate(token_ids)
+        return int(lengths.sum())
+
+    def _locate(self, token_ids: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where each token's bytes start in the `vocabulary`, and how many they are."""
+        _, ends = self.vocabulary
+        known = np.minimum(np.asarray(token_ids, np.int64), self.size)
+        starts = np.where(known > 0, ends[known - 1], 0)
+        return starts, ends[known] - starts - 1
 
     def tokens_holding(self, text: str) -> list[int]:
         """The tokens whose text contains this one. If none does, the token that it ends with."""
