@@ -1,14 +1,12 @@
 """Reads a JSON request body into a model, or says which field is wrong."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Request, Response
+from fastapi import Request
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import to_json
 
+from preheat.api.json_reader import LoneSurrogateError, parse_json
 from preheat.errors import RequestError, TooLargeError
 from preheat.sizes import format_bytes
 
@@ -19,8 +17,6 @@ Item = TypeVar("Item")
 ShortList = Annotated[list[Item], Field(max_length=1024, fail_fast=True)]
 
 MAX_BODY_BYTES, MAX_DEPTH = 32 << 20, 64
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _shallow(value: Json) -> Json:
@@ -57,31 +53,25 @@ def aliases(names: str) -> AliasChoices:
     return AliasChoices(*names.split())
 
 
-def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(body, inf_nan_mode="null"), status, headers, "application/json")
-
-
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request) -> bytes:
     """The content type is not checked, since `curl -d` sends the wrong one."""
-    data, stated_size = bytearray(), int(request.headers.get("content-length", 0))
+    data = bytearray()
+    stated_size = int(request.headers.get("content-length", 0))
     async for chunk in request.stream():
         data += chunk
         if max(stated_size, len(data)) > MAX_BODY_BYTES:
             raise TooLargeError(
                 f"The request body is larger than {format_bytes(MAX_BODY_BYTES)}.", code="body_too_large"
             )
-    return data
+    return bytes(data)
 
 
-def parse_body(data: bytes | bytearray, model: type[Body]) -> Body:
+def parse_body(data: bytes, model: type[Body]) -> Body:
     """A large body takes a while, so call this in a thread."""
     try:
-        text = data.decode("utf-8-sig")
-        fields = json.loads(text)
-        if _ESCAPED_SURROGATE.search(text) and _SURROGATE.search(json.dumps(fields, ensure_ascii=False)):
-            raise invalid(_locate_surrogate(fields), "holds a lone surrogate, which is not valid Unicode")
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The request body is not valid JSON: {error}") from None
+        fields = parse_json(data)
+    except LoneSurrogateError as error:
+        raise invalid(error.location, "holds a lone surrogate, which is not valid Unicode") from None
     return validated(model, fields)
 
 
@@ -116,26 +106,3 @@ def path_of(location: Location) -> str:
 def invalid(location: Location, reason: str) -> RequestError:
     path = path_of(location)
     return RequestError(f"{path or 'The request body'}: {reason.rstrip('.')}.", param=path or None)
-
-
-def _locate_surrogate(value: Any) -> Location:
-    """The string that holds one, or the object that has one in a key."""
-    location: list[str | int] = []
-    stack = [_entries(value)]
-    while stack:
-        for key, item in stack[-1]:
-            if isinstance(key, str) and _SURROGATE.search(key):
-                return location
-            if isinstance(item, str) and _SURROGATE.search(item):
-                return [*location, key]
-            if isinstance(item, dict | list):
-                location.append(key)
-                stack.append(_entries(item))
-                break
-        else:
-            del stack[-1], location[-1:]
-    return location
-
-
-def _entries(value: Any) -> Iterator[tuple[str | int, Any]]:
-    return iter(value.items()) if isinstance(value, dict) else enumerate(value)

@@ -1,6 +1,5 @@
 """Looking at the cache, and erasing from it."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -11,6 +10,7 @@ from preheat.api.body import WireModel, invalid, parse_body, read_body
 from preheat.cache.keys import Selection
 from preheat.chat.service import ChatService
 from preheat.engine.messages import MeasureUse
+from preheat.thread_pools import STORAGE, pool_for
 from preheat_model.batch import PAGE_SIZE
 
 
@@ -39,7 +39,7 @@ def cache_routes(service: ChatService) -> APIRouter:
         pins = [
             {"id": pin.digest.hex()[:16], "tokens": pin.num_tokens, "ttl_seconds": pin.ttl_seconds}
             | {"expires_at": int(pin.expires_at), "model": model}
-            for _, model, pin in await asyncio.to_thread(service.pins.list_live, tenant)
+            for _, model, pin in await STORAGE.run(service.pins.list_live, tenant)
         ]
         return {"object": "cache", "tiers": tiers, "pins": pins}
 
@@ -48,7 +48,8 @@ def cache_routes(service: ChatService) -> APIRouter:
         """Erase the caller's entries and pins from every tier, or only those of one `cache_salt`."""
         if unknown := request.query_params.keys() - {"cache_salt"}:
             raise invalid([min(unknown)], "is not a parameter of this route")
-        body = await asyncio.to_thread(parse_body, await read_body(request) or b"{}", EraseBody)
+        data = await read_body(request) or b"{}"
+        body = await pool_for(len(data)).run(parse_body, data, EraseBody)
         await service.erase(Selection.of(key_of(request).tenant, body.cache_salt if cache_salt is None else cache_salt))
         return {"object": "cache", "deleted": True}
 

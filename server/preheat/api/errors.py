@@ -6,7 +6,8 @@ from fastapi import Response
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from preheat.api.body import Json, json_response
+from preheat.api.body import Json
+from preheat.api.json_writer import json_response
 from preheat.errors import ContextLengthError, RequestError, StorageError, UnavailableError
 
 logger = logging.getLogger(__name__)

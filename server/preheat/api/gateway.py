@@ -1,6 +1,5 @@
 """Takes a request of any dialect to the one request path."""
 
-import asyncio
 import secrets
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,6 +16,7 @@ from preheat.chat.request import ChatRequest
 from preheat.chat.request_log import log_refusal
 from preheat.chat.service import ChatService
 from preheat.errors import RequestError
+from preheat.thread_pools import pool_for
 
 Body = TypeVar("Body", bound=GenerationBody)
 
@@ -32,12 +32,15 @@ class Gateway:
         key = key_of(request)
         self.service.limiter.take(key, "requests", 1)
 
-        def parse(data: bytearray) -> tuple[Body, ChatRequest]:
+        def parse(data: bytes) -> tuple[Body, ChatRequest]:
             body = parse_body(data, kind)
             body.recall(self.service.histories, key.tenant)
-            return body, body.neutral(key.tenant)
+            chat = body.neutral(key.tenant)
+            _ = chat.num_characters  # now, so that the event loop does not have to count them
+            return body, chat
 
-        return await asyncio.to_thread(parse, await read_body(request))
+        data = await read_body(request)
+        return await pool_for(len(data)).run(parse, data)
 
     async def generate(
         self, request: Request, kind: type[Body], reply: Callable[[Body, ChatRequest, Completion], Reply]
@@ -54,9 +57,12 @@ class Gateway:
             error.headers |= headers | rate_headers(limiter.rates(key))
             raise
         headers |= rate_headers(limiter.rates(key))
-        return LiveResponse(
-            reply(body, chat, completion), headers, streams=body.stream, keep_alive_seconds=self._keep_alive_seconds
-        )
+        try:
+            written = reply(body, chat, completion)
+        except BaseException:
+            completion.close()
+            raise
+        return LiveResponse(written, headers, streams=body.stream, keep_alive_seconds=self._keep_alive_seconds)
 
     async def count(self, request: Request, kind: type[Body]) -> int:
         return await self.service.count_tokens((await self.read(request, kind))[1])

@@ -3,19 +3,20 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import ClassVar
 
 from fastapi import Response
-from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from preheat.api.body import Json, json_response
+from preheat.api.body import Json
 from preheat.api.errors import error_response
+from preheat.api.json_writer import in_chunks, json_pieces, json_response
 from preheat.billing.prices import dollars
 from preheat.chat.assessment import Assessment
 from preheat.chat.completion import Completion
-from preheat.chat.output import Block, Delta, ScoredToken
+from preheat.chat.output import Block, Delta
+from preheat.chat.scored_tokens import ScoredToken
 from preheat.errors import RequestError
 
 _STREAM_HEADERS = {
@@ -38,7 +39,7 @@ class Reply(ABC):
     async def whole(self, assessment: Assessment) -> Json: ...
 
     @abstractmethod
-    def events(self) -> AsyncIterator[list[Json]]:
+    def events(self) -> AsyncIterator[Iterable[Json]]:
         """The stream, in batches that are ready at the same time."""
 
     @abstractmethod
@@ -92,7 +93,8 @@ class LiveResponse(Response):
         super().__init__()
         self._reply, self._streams, self._keep_alive_seconds = reply, streams, keep_alive_seconds
         self._own_headers = headers
-        self._written_at = time.monotonic()
+        self._keep_alive_at = time.monotonic() + keep_alive_seconds
+        self._is_writing = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.ensure_future(self._stream(send) if self._streams else self._send_whole(scope, receive, send))
@@ -123,12 +125,13 @@ class LiveResponse(Response):
     async def _stream(self, send: Send) -> None:
         headers = [(name.encode(), value.encode()) for name, value in (_STREAM_HEADERS | self._own_headers).items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        keeping_alive, ending = asyncio.create_task(self._keep_alive(send)), b""
+        keeping_alive = asyncio.create_task(self._keep_alive(send))
+        ending = b""
         try:
             async for events in self._reply.events():
                 await self._write(send, self._encode(events))
         except RequestError as error:
-            ending = self._encode([self._reply.failure(error)])
+            ending = b"".join(self._encode([self._reply.failure(error)]))
         finally:
             keeping_alive.cancel()
         self._reply.completion.close()
@@ -138,20 +141,28 @@ class LiveResponse(Response):
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
-            await asyncio.sleep(self._written_at + self._keep_alive_seconds - time.monotonic())
-            if time.monotonic() >= self._written_at + self._keep_alive_seconds:
-                await self._write(send, self._encode(self._reply.keep_alive()) or b": keep-alive\n\n")
+            await asyncio.sleep(self._keep_alive_at - time.monotonic())
+            if time.monotonic() < self._keep_alive_at:
+                continue
+            self._keep_alive_at = time.monotonic() + self._keep_alive_seconds
+            if not self._is_writing:  # Or it could land in the middle of a long event.
+                body = b"".join(self._encode(self._reply.keep_alive())) or b": keep-alive\n\n"
+                await send({"type": "http.response.body", "body": body, "more_body": True})
 
-    async def _write(self, send: Send, body: bytes) -> None:
-        if body:
-            self._written_at = time.monotonic()
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _write(self, send: Send, pieces: Iterable[bytes]) -> None:
+        self._is_writing = True
+        for index, chunk in enumerate(in_chunks(pieces)):
+            if index:
+                await asyncio.sleep(0)  # A send to a quick reader never waits, so nothing else would run.
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            self._keep_alive_at = time.monotonic() + self._keep_alive_seconds
+        self._is_writing = False
 
-    def _encode(self, events: list[Json]) -> bytes:
-        lines = []
+    def _encode(self, events: Iterable[Json]) -> Iterator[bytes]:
         for event in events:
             if self._reply.names_events:
-                lines.append(b"event: %b\n" % event["type"].encode())
+                yield b"event: %b\n" % event["type"].encode()
+            yield b"data: "
             # ASCII, because some clients split lines at U+2028 and its kin.
-            lines.append(b"data: %b\n\n" % to_json(event, ensure_ascii=True, inf_nan_mode="null"))
-        return b"".join(lines)
+            yield from json_pieces(event, ensure_ascii=True)
+            yield b"\n\n"

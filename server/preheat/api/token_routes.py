@@ -1,24 +1,27 @@
 """Between text and tokens, in vLLM's and llama.cpp's shapes, and what the console shows of tokens."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from preheat.api.access import key_of
-from preheat.api.body import Json, ShortList, WireModel, documented, invalid, json_response, parse_body, read_body
+from preheat.api.body import Json, ShortList, WireModel, documented, invalid, parse_body, read_body
 from preheat.api.gateway import Gateway
+from preheat.api.json_writer import json_response, lazy_map
 from preheat.api.lookups import answer_lookup
 from preheat.api.openai.chat_request import ChatBody, Message
 from preheat.api.transcript import MAX_MESSAGES
 from preheat.chat.lexicon import require_token_ids
 from preheat.chat.preparation import Preparer
+from preheat.chat.reply_limits import MAX_TEXT_BYTES
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import MAX_COUNTED_TOKENS
 from preheat.errors import RequestError
+from preheat.thread_pools import pool_for
 from preheat_model.text.prompt import Prompt, RawPrompt
 
 MAX_EXPLAINED_CHARACTERS = 20_000
@@ -64,28 +67,33 @@ class DescribeBody(WireModel):
 def token_routes(gateway: Gateway) -> APIRouter:
     router, service, model = APIRouter(), gateway.service, gateway.service.model
 
-    async def answer(request: Request, work: Callable[[bytearray], Json]) -> Response:
+    async def answer(request: Request, work: Callable[[bytes], Json]) -> Response:
         service.limiter.take(key_of(request), "requests", 1)
         data = await read_body(request)
-        return await asyncio.to_thread(lambda: json_response(work(data)))
+        return await pool_for(len(data)).run(lambda: json_response(work(data)))
 
     @router.post("/tokenize", openapi_extra=documented(TokenizeBody))
     async def tokenize(request: Request) -> Response:
         max_context = service.engine.require_info().max_context
 
-        def work(data: bytearray) -> Json:
+        def work(data: bytes) -> Json:
             body = parse_body(data, TokenizeBody)
-            token_ids = _render(model, body.neutral(key_of(request).tenant), MAX_COUNTED_TOKENS).token_ids.tolist()
-            tokens = [_piece(model, token_id) for token_id in token_ids] if body.with_pieces else token_ids
-            names = list(map(model.tokenizer.name_of, token_ids)) if body.return_token_strs else None
-            return {"tokens": tokens, "count": len(tokens), "max_model_len": max_context, "token_strs": names}
+            token_ids = _render(model, body.neutral(key_of(request).tenant), MAX_COUNTED_TOKENS).token_ids
+            tokens = lazy_map(partial(_piece, model), token_ids) if body.with_pieces else token_ids.tolist()
+            names = lazy_map(model.tokenizer.name_of, token_ids) if body.return_token_strs else None
+            return {"tokens": tokens, "count": len(token_ids), "max_model_len": max_context, "token_strs": names}
 
         return await answer(request, work)
 
     @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        def work(data: bytearray) -> Json:
-            return dict.fromkeys(["prompt", "content"], model.lexicon.text_of(parse_body(data, DetokenizeBody).tokens))
+        def work(data: bytes) -> Json:
+            token_ids = parse_body(data, DetokenizeBody).tokens
+            model.lexicon.check(token_ids, "tokens")
+            if (size := model.tokenizer.count_bytes(token_ids)) > MAX_TEXT_BYTES:
+                message = f"tokens: they spell {size:,} bytes of text, and the limit is {MAX_TEXT_BYTES:,}."
+                raise RequestError(message, param="tokens", code="reply_too_large")
+            return dict.fromkeys(["prompt", "content"], model.lexicon.text_of(token_ids))
 
         return await answer(request, work)
 
@@ -93,7 +101,7 @@ def token_routes(gateway: Gateway) -> APIRouter:
     async def explain_tokens(request: Request) -> Response:
         """The tokens of a text, each with the merges that build it."""
 
-        def work(data: bytearray) -> Json:
+        def work(data: bytes) -> Json:
             text = parse_body(data, ExplainBody).text
             if len(text) > MAX_EXPLAINED_CHARACTERS:
                 message = (
@@ -111,14 +119,14 @@ def token_routes(gateway: Gateway) -> APIRouter:
         """The text, name and bytes of each token."""
         max_context = service.engine.require_info().max_context
 
-        def work(data: bytearray) -> Json:
+        def work(data: bytes) -> Json:
             body = parse_body(data, DescribeBody)
             token_ids = body.tokens
             require_token_ids(token_ids, model.vocab_size, "tokens")
             if body.prompt is not None:
                 raw = TokenizeBody.model_validate({"prompt": body.prompt}).neutral(key_of(request).tenant)
                 token_ids = _render(model, raw, max_context).token_ids.tolist()
-            return {"tokens": list(map(model.lexicon.describe, token_ids))}
+            return {"tokens": lazy_map(model.lexicon.describe, token_ids)}
 
         return await answer_lookup(request, work)
 
@@ -127,7 +135,7 @@ def token_routes(gateway: Gateway) -> APIRouter:
         """A chat request's rendered prompt: each token's text, and the field and offset that it came from."""
         max_context = service.engine.require_info().max_context
 
-        def work(data: bytearray) -> Json:
+        def work(data: bytes) -> Json:
             chat = parse_body(data, ChatBody).neutral(key_of(request).tenant)
             return _sources(_render(model, chat, max_context))
 
@@ -159,8 +167,11 @@ def _piece(model: ServedModel, token_id: int) -> Json:
 
 def _sources(prompt: Prompt) -> Json:
     """A character of several tokens goes to the first of them."""
-    stops, tokens = prompt.offsets[:, 1].tolist(), []
-    for index, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+    edges = [0, *prompt.offsets[:, 1].tolist()]
+
+    def describe(index: int) -> Json:
         source, offset = prompt.source_of(index)
-        tokens.append({"text": prompt.text[start:stop], "source": source.kind, "path": source.path, "offset": offset})
-    return {"tokens": tokens}
+        text = prompt.text[edges[index] : edges[index + 1]]
+        return {"text": text, "source": source.kind, "path": source.path, "offset": offset}
+
+    return {"tokens": lazy_map(describe, range(len(prompt.token_ids)))}

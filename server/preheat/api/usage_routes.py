@@ -1,6 +1,5 @@
 """GET /v1/usage and /v1/key."""
 
-import asyncio
 import io
 from datetime import date
 from typing import Annotated, Literal
@@ -10,15 +9,20 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from preheat.api.access import key_of
-from preheat.api.body import Json, json_response
+from preheat.api.body import Json
+from preheat.api.json_writer import json_response
 from preheat.billing import statements
 from preheat.billing.database import Database
 from preheat.billing.keys import Key
 from preheat.billing.prices import dollars
-from preheat.billing.usage import UsageQuery, parse_groups, read_usage, spending_of
+from preheat.billing.usage import Row, UsageQuery, parse_groups, read_usage, spending_of
 from preheat.errors import ForbiddenError, RequestError
+from preheat.tables import printable
+from preheat.thread_pools import STORAGE
 
 MAX_ROWS = 50_000
+MAX_USER_CHARACTERS = 4_000_000
+"""Callers choose their users' names, which can be far longer than the rest of a row."""
 Name = Annotated[str | None, Field(max_length=1024, pattern=r"^[^\x00]*$")]
 
 
@@ -52,7 +56,7 @@ def usage_routes(database: Database) -> APIRouter:
         if "request" in filters:
             groups = ["request"]
         query = UsageQuery(groups, asked.since, asked.until, filters)
-        return await asyncio.to_thread(_report, database, query, asked.format, key)
+        return await STORAGE.run(_report, database, query, asked.format, key)
 
     @router.get("/v1/key")
     async def describe_key(request: Request) -> Json:
@@ -64,17 +68,33 @@ def usage_routes(database: Database) -> APIRouter:
 
 
 def _report(database: Database, query: UsageQuery, form: str, key: Key) -> Response:
-    rows = list(read_usage(database, query, MAX_ROWS + 1))
-    if len(rows) > MAX_ROWS:
-        raise RequestError(
-            f"That is more than {MAX_ROWS:,} rows. Ask for fewer days, or use `preheat usage`.", param="group_by"
-        )
+    rows = _read_rows(database, query, is_padded=form == "table")
     if form == "table":
         return PlainTextResponse(statements.as_table(query, rows))
     if form == "csv":
         statements.write_csv(query, rows, text := io.StringIO())
         return Response(text.getvalue(), media_type="text/csv")
     return json_response(statements.as_json(query, rows) | {"budget": _budget(database, key)})
+
+
+def _read_rows(database: Database, query: UsageQuery, *, is_padded: bool) -> list[Row]:
+    rows: list[Row] = []
+    longest = 0
+    num_characters = 0
+    for row in read_usage(database, query, MAX_ROWS + 1):
+        rows.append(row)
+        length = len(printable(row.get("user", "")))
+        longest = max(longest, length)
+        num_characters = longest * len(rows) if is_padded else num_characters + length
+        if num_characters > MAX_USER_CHARACTERS:
+            raise _too_much(f"{MAX_USER_CHARACTERS:,} characters of users' names")
+    if len(rows) > MAX_ROWS:
+        raise _too_much(f"{MAX_ROWS:,} rows")
+    return rows
+
+
+def _too_much(limit: str) -> RequestError:
+    return RequestError(f"That is more than {limit}. Ask for fewer days, or use `preheat usage`.", param="group_by")
 
 
 def _budget(database: Database, key: Key) -> Json | None:

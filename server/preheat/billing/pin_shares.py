@@ -67,4 +67,4 @@ def _running_totals(sizes: list[PinSize]) -> NDArray[np.int64]:
     _, first_places = np.unique(blocks, return_index=True)
     lengths = np.array([size.num_tokens for size in sizes], np.int64)
     num_distinct_blocks = np.sort(first_places).searchsorted((lengths // BLOCK_TOKENS).cumsum())
-    return num_distinct_blocks * BLOCK_TOKENS + (lengths % BLOCK_TOKENS).cumsum()
+    return np.asarray(num_distinct_blocks * BLOCK_TOKENS + (lengths % BLOCK_TOKENS).cumsum())

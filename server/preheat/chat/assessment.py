@@ -1,6 +1,5 @@
 """The prompt's side of the bill and the cache report, once it is known what the worker reused."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
 from preheat.engine.client import Engine
 from preheat.engine.messages import Pin, Reuse
+from preheat.thread_pools import STORAGE
 from preheat_model.text.prompt import Prompt
 
 
@@ -83,7 +83,7 @@ class Assessor:
             miss = miss and miss._replace(path=request.origins.get(miss.path, miss.path))
             return Assessment(receipt, reuse.tokens_by_tier, miss, reports), commands
 
-        assessment, commands = await asyncio.to_thread(work)
+        assessment, commands = await STORAGE.run(work)
         for command in () if is_quote else commands:
             self._engine.pin(command)
         return assessment

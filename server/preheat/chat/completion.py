@@ -14,11 +14,12 @@ from preheat.chat.metrics import Metrics
 from preheat.chat.output import Delta, Output
 from preheat.chat.parser import OutputParser
 from preheat.chat.preparation import Prepared
+from preheat.chat.reply_limits import ReplyRoom
 from preheat.chat.request_log import log_ending
+from preheat.chat.scored_tokens import ScoredToken, ScoredTokens
 from preheat.engine.client import Ticket
-from preheat.engine.messages import Admitted, Prefilled, Reuse, Scored, Token
+from preheat.engine.messages import Admitted, Prefilled, Progress, Reuse, Scored, Token
 from preheat.errors import RequestError
-from preheat_model.sampling.params import Logprobs
 from preheat_model.text.prompt import Prompt
 
 
@@ -29,7 +30,8 @@ class Run:
     prompt: Prompt
     first_choice: int
     parsers: list[OutputParser]
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: ScoredTokens = field(default_factory=ScoredTokens)
+    """From the prompt's second token on."""
     reuse: Reuse | None = None
     assessing: asyncio.Task[Assessment] | None = None
     """From the first token on, beside the stream."""
@@ -37,9 +39,13 @@ class Run:
 
 @dataclass(kw_only=True)
 class Completion:
-    """Whoever starts one must `close` it, however it ends."""
+    """Whoever starts one must `close` it, however it ends.
+
+    A task of its own follows the worker's events. So stops, the budget and the bill never wait for the reader.
+    """
 
     prepared: list[Prepared]
+    room: ReplyRoom
     ticket: Ticket
     metrics: Metrics
     arrived_at: float
@@ -61,28 +67,26 @@ class Completion:
         self._first_token_at: float | None = None
         self._last_token_at: float | None = None
         self._num_unfinished = len(self.outputs)
-        self._num_allowed_tokens, self._has_failed = 0, False
+        self._num_allowed_tokens = 0
+        self._unread: dict[int, Delta] = {}
+        self._has_news = asyncio.Event()
+        self._error: Exception | None = None
         self._settling: asyncio.Task[Assessment] | None = None
         self.id = self.tab.request_id
+        self._following = asyncio.create_task(self._follow_worker())
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """Yields whenever the worker has reported, with at most one delta for each choice."""
-        while self._num_unfinished:
-            try:
-                events = await self.ticket.next_events()
-            except RequestError as error:
-                self._has_failed = error.is_our_fault
-                raise
-            deltas: dict[int, Delta] = {}
-            for event in events:
-                if isinstance(event, Token):
-                    await self._take_token(event, deltas)
-                else:
-                    self._take_news(event, deltas)
-            if deltas:
-                self._time_tokens()
-                self._num_unfinished -= sum(delta.ending is not None for delta in deltas.values())
-                yield list(deltas.values())
+        """Yields all that has come since the last time, with at most one delta for each choice."""
+        while self._unread or self._num_unfinished:
+            if self._unread:
+                deltas = list(self._unread.values())
+                self._unread = {}
+                yield deltas
+            elif self._error:
+                raise self._error
+            else:
+                self._has_news.clear()
+                await self._has_news.wait()
 
     async def assessment(self) -> Assessment:
         """The receipt so far, and the cache report."""
@@ -103,10 +107,19 @@ class Completion:
     def close(self) -> None:
         """Stop any work that remains, and bill what was used. A failure of ours costs nothing."""
         if self._settling is None:
-            outcome: Outcome = "failed" if self._has_failed else "cancelled" if self._num_unfinished else "completed"
+            outcome: Outcome = "cancelled" if self._num_unfinished else "completed"
             self._settling = asyncio.create_task(self._settle(outcome))
             self.billing.add(self._settling)
             self._settling.add_done_callback(self.billing.discard)
+
+    async def _follow_worker(self) -> None:
+        try:
+            while self._num_unfinished:
+                await self._take_events(await self.ticket.next_events())
+        except Exception as error:  # The reader raises it.
+            self._error = error
+            self._has_news.set()
+        self.close()
 
     async def _settle(self, outcome: Outcome) -> Assessment:
         total = Assessment.of_nothing(self.tab.prices)
@@ -115,9 +128,8 @@ class Completion:
                 self.on_reply(self.outputs[0])
             with contextlib.closing(self.ticket):
                 cut_short = await self._withdraw() if outcome == "cancelled" else []
-            if outcome != "failed":
-                total = sum([await self._assess_part(*each) for each in cut_short], await self.assessment())
-        except RequestError:  # the worker has failed meanwhile
+            total = sum([await self._assess_part(*each) for each in cut_short], await self.assessment())
+        except RequestError:  # The worker has failed.
             outcome = "failed"
         finally:
             self.metrics.add(outcome, total)
@@ -126,16 +138,22 @@ class Completion:
         return total
 
     async def _withdraw(self) -> list[tuple[Run, int]]:
-        """The prompts that were begun but have yielded no token, and how much of each is now in the cache."""
-        unanswered = {job_id: run for job_id, run in self._runs_by_job.items() if not run.assessing}
-        counts = await asyncio.gather(*map(self.ticket.withdraw, unanswered))
-        for event in self.ticket.take_events():
-            if isinstance(event, Admitted):
-                self._runs_by_job[event.job_id].reuse = event.reuse
+        """Stop the worker, and take the tokens that it had made by then.
+
+        Returns the prompts that were begun but have yielded no token, and how much of each is now in the cache.
+        """
+        try:
+            if isinstance(self._error, RequestError) and self._error.is_our_fault:
+                raise self._error
+            counts = await asyncio.gather(*map(self.ticket.withdraw, self.ticket.job_ids))
+        finally:
+            self.ticket.deliver(RequestError("The request was cancelled."))  # It ends the task, after the last event.
+            await self._following
+        await self._take_events(self.ticket.take_events())  # If one prompt had failed, the others went on until now.
         return [
             (run, len(run.prompt.token_ids) if count is None else count)
-            for run, count in zip(unanswered.values(), counts, strict=True)
-            if run.reuse
+            for run, count in zip(self.runs, counts, strict=True)
+            if run.reuse and not run.assessing
         ]
 
     async def _assess_part(self, run: Run, num_computed: int) -> Assessment:
@@ -143,40 +161,63 @@ class Completion:
         whole = await self.assess(run.prompt, run.reuse, False)
         return replace(whole, receipt=replace(whole.receipt, prompt=whole.receipt.prompt.cut(num_computed)))
 
-    async def _take_token(self, token: Token, deltas: dict[int, Delta]) -> None:
+    async def _take_events(self, events: list[Progress]) -> None:
+        has_output = False
+        for event in events:
+            if isinstance(event, Token):
+                has_output |= await self._take_token(event)
+            else:
+                self._take_news(event)
+                has_output |= isinstance(event, Prefilled)
+        if has_output:
+            self._time_tokens()
+            self._has_news.set()
+
+    async def _take_token(self, token: Token) -> bool:
+        """False for a token past a stop, which is not billed."""
         run = self._runs_by_job[token.job_id]
         parser = run.parsers[token.choice]
-        if parser.output.ending:  # tokens past a stop are not billed
-            return
-        delta = self._delta_of(run, token.choice, deltas)
-        is_first = not parser.output.num_tokens  # which was reserved with the prompt
-        if is_first or self._num_allowed_tokens < self.tab.allowance or await self.tab.extend():
-            self._num_allowed_tokens += not is_first
+        if parser.output.ending:
+            return False
+        is_allowed = self.room.take(token)
+        if not parser.output.num_tokens:  # The first token was reserved with the prompt.
+            is_allowed = True
+        elif is_allowed:
+            is_allowed = self._num_allowed_tokens < self.tab.allowance or await self.tab.extend()
+            self._num_allowed_tokens += is_allowed
+        delta = self._delta_of(run, token.choice)  # Only now, since the reader may take the deltas during a wait.
+        if is_allowed:
             parser.push(token, delta)
         else:
             parser.cut_short(delta)
-        if delta.ending and not token.finish_reason:
-            self.ticket.stop_choice(token.job_id, token.choice)
+        if delta.ending:
+            self._num_unfinished -= 1
+            if not token.finish_reason:
+                self.ticket.stop_choice(token.job_id, token.choice)
+        return True
 
-    def _take_news(self, event: Admitted | Scored | Prefilled, deltas: dict[int, Delta]) -> None:
+    def _take_news(self, event: Admitted | Scored | Prefilled) -> None:
         run = self._runs_by_job[event.job_id]
         match event:
             case Admitted(_, reuse):
                 run.reuse = reuse
                 self.metrics.queue_seconds.observe(time.time() - self.arrived_at)
             case Scored(_, logprobs):
-                run.prompt_logprobs += logprobs
+                for scores in logprobs:
+                    token_id = run.prompt.token_ids[1 + len(run.prompt_logprobs)]
+                    run.prompt_logprobs.append(ScoredToken(token_id, scores))
             case Prefilled():
                 for choice, parser in enumerate(run.parsers):
-                    parser.end("max_tokens", self._delta_of(run, choice, deltas))
+                    parser.end("max_tokens", self._delta_of(run, choice))
+                self._num_unfinished -= len(run.parsers)
 
-    def _delta_of(self, run: Run, choice: int, deltas: dict[int, Delta]) -> Delta:
+    def _delta_of(self, run: Run, choice: int) -> Delta:
         if run.assessing is None:
             assert run.reuse
             run.assessing = asyncio.create_task(self.assess(run.prompt, run.reuse, True))
-        if (index := run.first_choice + choice) not in deltas:
-            deltas[index] = Delta(index)
-        return deltas[index]
+        if (index := run.first_choice + choice) not in self._unread:
+            self._unread[index] = Delta(index)
+        return self._unread[index]
 
     def _time_tokens(self) -> None:
         now = time.time()

@@ -23,7 +23,8 @@ class History(NamedTuple):
         return cls(*from_json(data))
 
     def encode(self) -> bytes:
-        return to_json(self, inf_nan_mode="null")
+        """A long list in the reply may be any iterable."""
+        return to_json(self, inf_nan_mode="null", fallback=list)
 
 
 class HistoryStore(Protocol):

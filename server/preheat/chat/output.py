@@ -2,18 +2,13 @@
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from preheat_model.sampling.params import Logprobs
+from preheat.chat.scored_tokens import ScoredToken, ScoredTokens
 from preheat_model.text.template import Message
 
 Kind = Literal["reasoning", "text", "call"]
 Ending = Literal["stop", "stop_string", "calls", "max_tokens", "context"]
-
-
-class ScoredToken(NamedTuple):
-    token_id: int
-    logprobs: Logprobs
 
 
 @dataclass(eq=False)
@@ -21,7 +16,8 @@ class Block:
     kind: Kind
     name: str = ""
     """Of the tool that is called."""
-    pieces: list[str] = field(default_factory=list)
+    utf8: bytearray = field(default_factory=bytearray)
+    """A string for each token would take ten times the memory."""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
 
     @property
@@ -31,7 +27,7 @@ class Block:
     @property
     def text(self) -> str:
         """For a call, its arguments."""
-        return "".join(self.pieces)
+        return self.utf8.decode()
 
 
 @dataclass
@@ -47,7 +43,7 @@ class Delta:
 @dataclass
 class Output:
     blocks: list[Block] = field(default_factory=list)
-    logprobs: list[ScoredToken] = field(default_factory=list)
+    logprobs: ScoredTokens = field(default_factory=ScoredTokens)
     """For the tokens of the text."""
     ending: Ending | None = None
     stop_string: str | None = None

@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Literal
 
 from preheat.chat.calls import CallReader, CallSyntax, Found
-from preheat.chat.output import Block, Delta, Ending, Kind, Output, ScoredToken
+from preheat.chat.output import Block, Delta, Ending, Kind, Output
+from preheat.chat.scored_tokens import ScoredToken
 from preheat.chat.served_model import Tags
 from preheat.chat.stops import StopScanner
 from preheat.engine.messages import Token
@@ -45,7 +46,7 @@ class OutputParser:
         self._calls = CallReader(reading.call_syntax) if reading.call_syntax else None
         self._thinking = reading.thinking
         self._skips_breaks = reading.thinking == "open" and not reading.continues_text
-        self._held_blanks = ""
+        self._held_blanks: list[str] = []
 
     def push(self, token: Token, delta: Delta) -> None:
         """Add what `token` yields to the output, and to `delta`."""
@@ -89,10 +90,13 @@ class OutputParser:
         was_thinking, tags = self._thinking == "open", self._reading.call_tags
         if self._thinking != "over" and token_id == (closing if was_thinking else opening):
             self._write(self._detokenizer.flush())
-            self._thinking, self._skips_breaks, self._held_blanks = "over" if was_thinking else "open", True, ""
+            self._thinking = "over" if was_thinking else "open"
+            self._skips_breaks = True
+            self._held_blanks.clear()
         elif self._calls and not was_thinking and token_id in (tags or ()):
             self._write(self._detokenizer.flush())
-            self._thinking, self._held_blanks = "over", ""
+            self._thinking = "over"
+            self._held_blanks.clear()
             self._take(self._calls.push_tag(CALL_OPENING if tags and token_id == tags.opening else CALL_CLOSING))
         else:
             self._write(self._detokenizer.push(token_id))
@@ -105,19 +109,27 @@ class OutputParser:
         if self._skips_breaks:
             text = text.lstrip("\n")
             self._skips_breaks = not text
-        text, self._held_blanks = self._held_blanks + text, ""
         if self._thinking == "open":
             body = text.rstrip("\n")
-            self._held_blanks = text[len(body) :]
-            self._add("reasoning", body)
+            if body:
+                self._add("reasoning", self._release_blanks() + body)
+            self._held_blanks.append(text[len(body) :])
         elif self._thinking == "possible" and not text.strip():
-            self._held_blanks = text
+            self._held_blanks.append(text)
         else:
             self._thinking = "over"
+            if self._held_blanks:
+                text = self._release_blanks() + text
             if self._calls:
                 self._take(self._calls.push(text))
             elif not self._scanner.found:
                 self._add_answer(text)
+
+    def _release_blanks(self) -> str:
+        """They are joined only now, or each token of a long run of them would copy the whole run."""
+        blanks = "".join(self._held_blanks)
+        self._held_blanks.clear()
+        return blanks
 
     def _flush(self) -> None:
         if self._thinking == "possible":
@@ -151,7 +163,7 @@ class OutputParser:
         blocks, pieces = self.output.blocks, self._delta.pieces
         if not blocks or blocks[-1].kind != kind:
             blocks.append(Block(kind))
-        blocks[-1].pieces.append(text)
+        blocks[-1].utf8 += text.encode()
         if pieces and pieces[-1][0] is blocks[-1]:
             text = pieces.pop()[1] + text
         pieces.append((blocks[-1], text))

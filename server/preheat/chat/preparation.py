@@ -10,6 +10,7 @@ from preheat.chat.calls import CallSyntax
 from preheat.chat.grammar import reply_grammar
 from preheat.chat.lexicon import require_token_ids
 from preheat.chat.parser import Reading, Thinking
+from preheat.chat.prompt_limits import MAX_PROMPT_CHARACTERS, MAX_PROMPT_TOKENS, texts_of, too_much_prompt
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
 from preheat.engine.messages import Job, ThinkingBudget
@@ -41,11 +42,20 @@ class Preparer:
             banned |= {model.call_tags.opening}
 
         prepared: list[Prepared] = []
+        num_tokens = 0
+        num_characters = 0
         for source in request.prompts:
             prompt = self.render(source)
             if not prompt.token_ids:
                 path = source.path if isinstance(source, RawPrompt) else "messages"
                 raise RequestError(f"{path}: the prompt is empty.", param=path)
+            if isinstance(source, RawPrompt):  # They come in batches, and token ids have only now become text.
+                num_tokens += len(prompt.token_ids)
+                num_characters += len(prompt.text)
+                if num_tokens > MAX_PROMPT_TOKENS:
+                    raise too_much_prompt(MAX_PROMPT_TOKENS, "tokens", source.path)
+                if num_characters > MAX_PROMPT_CHARACTERS:
+                    raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", source.path)
             room = self._max_context - len(prompt.token_ids)
             reading = self._reading(source, prompt, room)
             grammar = prepared[0].job.grammar if prepared else reply_grammar(request, model, reading)
@@ -73,13 +83,31 @@ class Preparer:
             source, path = self._model.with_defaults(source), self._request.origins.get("messages", "messages")
         else:
             path = source.path
-            self._check_token_ids(() if isinstance(source.content, str) else source.content, path)
+            if not isinstance(source.content, str):
+                self._check_token_ids(source.content, path)
+                fits_context = len(source.content) < self._max_context
+                if fits_context and self._model.tokenizer.count_bytes(source.content) > MAX_PROMPT_CHARACTERS:
+                    raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", path)
         try:
+            if self._request.num_characters > MAX_PROMPT_CHARACTERS:
+                self._require_context_for(source)
+                raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", path)
             return self._model.prompts.build(source, owner=self._request.scope, max_tokens=self._max_context - 1)
         except PromptTooLongError as error:
             raise ContextLengthError(error, self._max_context, path) from None
         except TemplateError as error:
             raise RequestError(str(error), param=path) from None
+
+    def _require_context_for(self, source: Conversation | RawPrompt) -> None:
+        """Clients shorten a history when they hear of the context, so that is the better reason to give."""
+        runs = []
+        room = MAX_PROMPT_CHARACTERS
+        for text in texts_of([source]):
+            runs.append((text[:room], False))
+            room = max(room - len(text), 0)
+        encoded = self._model.tokenizer.encode_runs(runs, max_tokens=self._max_context)
+        if (num_tokens := sum(len(run.token_ids) for run in encoded)) > self._max_context:
+            raise PromptTooLongError(num_tokens, exact=False)
 
     def _sampling(self) -> SamplingParams:
         request = self._request

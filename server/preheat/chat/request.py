@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from preheat.cache.keys import Scope
 from preheat.chat.markers import Marker
+from preheat.chat.prompt_limits import count_characters
 from preheat_model.text.prompt import Conversation, RawPrompt
 
 
@@ -45,12 +47,18 @@ class ChatRequest:
     prediction: str = ""
     """Text that the reply is expected to repeat much of."""
     prompt_logprobs: int | None = None
+    echoes_prompt: bool = False
     user: str = ""
     """The caller's own customer, for the ledger."""
     scope: Scope = Scope()
     markers: Sequence[Marker] = ()
     origins: Mapping[str, str] = field(default_factory=dict)
     """The caller's names for fields, such as `system` for `messages[0].content`, where they differ."""
+
+    @cached_property
+    def num_characters(self) -> int:
+        """Of all its prompts. Counting may take a while, so ask in a thread the first time."""
+        return count_characters(self.prompts)
 
     @property
     def conversation(self) -> Conversation | None:

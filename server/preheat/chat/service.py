@@ -23,12 +23,14 @@ from preheat.chat.metrics import Metrics
 from preheat.chat.output import Output
 from preheat.chat.preheating import Preheater
 from preheat.chat.preparation import Prepared, Preparer
+from preheat.chat.reply_limits import ReplyRoom
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
 from preheat.chat.shared_state import ErasureBoard, SharedHistoryStore
 from preheat.engine.client import Engine
 from preheat.engine.messages import Erase, Job, LookUp, Reuse
 from preheat.errors import RequestError, StorageError
+from preheat.thread_pools import STORAGE, pool_for
 from preheat_model.text.prompt import Prompt
 
 MAX_COUNTED_TOKENS = 1 << 20
@@ -58,6 +60,7 @@ class ChatService:
         arrived_at = time.time()
         self.engine.check_accepting(key.tenant)
         prepared = await self._prepare(request)
+        room = ReplyRoom(request, prepared)
         jobs = [each.job for each in prepared]
         accounts: dict[str, Any] = {"prices": self.prices, "bookkeeper": self.bookkeeper, "limiter": self.limiter}
         tab = Tab(request_id=request_id, key=key, user=request.user, model=self.model.name, **accounts)
@@ -83,6 +86,7 @@ class ChatService:
 
         return Completion(
             prepared=prepared,
+            room=room,
             metrics=self.metrics,
             arrived_at=arrived_at,
             ticket=ticket,
@@ -98,7 +102,9 @@ class ChatService:
 
     async def quote(self, request: ChatRequest) -> tuple[Assessment, int]:
         """What the prompt would cost now, and the most tokens that could follow. Nothing is computed or changed."""
-        ((prompt, job, _),) = await self._prepare(request)
+        prepared = await self._prepare(request)
+        ReplyRoom(request, prepared)  # It refuses what would be refused.
+        ((prompt, job, _),) = prepared
         reuse = await self.engine.ask(LookUp(request.scope, prompt.token_ids))
         assessment = await self._assessor.assess(request, prompt, reuse, self.prices, time.time(), is_quote=True)
         return assessment, job.max_tokens * job.num_choices
@@ -106,23 +112,24 @@ class ChatService:
     async def count_tokens(self, request: ChatRequest) -> int:
         """Also past the context, since that is how clients learn to shorten a history."""
         preparer = Preparer(self.model, request, max(self.engine.config.max_context, MAX_COUNTED_TOKENS))
-        return len((await asyncio.to_thread(preparer.render, request.prompts[0])).token_ids)
+        prompt = await pool_for(request.num_characters).run(preparer.render, request.prompts[0])
+        return len(prompt.token_ids)
 
     async def erase(self, selection: Selection) -> None:
         await self._erase_here(selection)
-        await asyncio.to_thread(self.pins.erase, selection)
-        await asyncio.to_thread(self.histories.erase, selection)
+        await STORAGE.run(self.pins.erase, selection)
+        await STORAGE.run(self.histories.erase, selection)
         if self._board:
-            await asyncio.to_thread(self._board.post, selection)
+            await STORAGE.run(self._board.post, selection)
 
     async def follow_erasures(self) -> None:
         """Repeat here what was erased on other servers, until cancelled."""
         while self._board:
             with contextlib.suppress(RequestError):  # the database or the worker is down, so it is tried again
-                for number, selection in await asyncio.to_thread(self._board.undone):
+                for number, selection in await STORAGE.run(self._board.undone):
                     if selection:
                         await self._erase_here(selection)
-                    await asyncio.to_thread(self._board.note_done, number)
+                    await STORAGE.run(self._board.note_done, number)
             await asyncio.sleep(_ERASURE_POLL_SECONDS)
 
     async def _erase_here(self, selection: Selection) -> None:
@@ -132,7 +139,7 @@ class ChatService:
         failure = await self.engine.ask(Erase(selection))
         self.model.prompts.forget()
         if not disk_folder and (data_dir := self.engine.config.cache.data_dir):  # an earlier run may have had one
-            await asyncio.to_thread(erase_stored, data_dir, selection)
+            await STORAGE.run(erase_stored, data_dir, selection)
         if failure:
             raise StorageError(f"Some entries could not be erased: {failure}")
 
@@ -142,7 +149,8 @@ class ChatService:
         return any(selection.covers(request.scope.owner) for _, selection in later)
 
     async def _prepare(self, request: ChatRequest) -> list[Prepared]:
-        return await asyncio.to_thread(Preparer(self.model, request, self.engine.require_info().max_context).prepare)
+        preparer = Preparer(self.model, request, self.engine.require_info().max_context)
+        return await pool_for(request.num_characters).run(preparer.prepare)
 
 
 def _needs(jobs: list[Job], *, may_pin: bool) -> Needs:

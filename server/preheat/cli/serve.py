@@ -6,6 +6,7 @@ import gc
 import ipaddress
 import signal
 import socket
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -15,6 +16,7 @@ from preheat.billing.key_file import KEY_FILE, stored_key_digest
 from preheat.billing.keys import KeyRing, digest_key
 from preheat.cli.assembly import assembled, reload_prices, worker_config
 from preheat.cli.banner import banner
+from preheat.cli.connection import LimitedConnection
 from preheat.cli.settings import Settings
 from preheat.engine.client import Engine
 from preheat.engine.messages import WorkerConfig
@@ -74,19 +76,21 @@ def operator_digest(settings: Settings) -> str | None:
 class _DrainingServer(uvicorn.Server):
     """On SIGTERM or Ctrl-C it takes no new requests, and fails those that outlast the drain with a retryable error."""
 
-    def __init__(self, app: ASGIApp, engine: Engine, drain_seconds: float) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine, settings: Settings) -> None:
         config = uvicorn.Config(
             app,
+            http=partial(LimitedConnection, stall_seconds=settings.stall_seconds),  # type: ignore[arg-type]
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection, so they close it
-            timeout_graceful_shutdown=int(drain_seconds) + 3,
+            timeout_graceful_shutdown=int(settings.drain_seconds) + 3,
         )
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
+        self._engine = engine
+        self._drain_seconds = settings.drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         reason = "The server is shutting down. Try again."
@@ -98,7 +102,7 @@ async def _serve(settings: Settings, config: WorkerConfig, listener: socket.sock
     async with assembled(settings, config, key_digest) as (app, service, leftovers):
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_prices, settings, service)
         engine = service.engine
-        server = _DrainingServer(app, engine, settings.drain_seconds)
+        server = _DrainingServer(app, engine, settings)
         url = _url_of(listener)
 
         async def run_engine() -> None:

@@ -76,6 +76,7 @@ class Settings(BaseSettings):
     prices: str = Field("anthropic", description="A TOML file, or a preset: anthropic, openai or deepseek.")
     max_queue: int = Field(1024, ge=1, description="The most requests, queued or running. More get a 429.")
     keep_alive_seconds: float = Field(5, ge=0.001, description="How long a stream may be silent before a keep-alive.")
+    stall_seconds: float = Field(60, gt=0, description="How long a client may read nothing before it is dropped.")
     no_request_log: bool = Field(False, description="Do not log a line for each request.")
     drain_seconds: float = Field(60, ge=0, description="How long running requests get to finish after SIGTERM.")
 

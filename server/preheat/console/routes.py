@@ -37,7 +37,7 @@ def add_console(app: FastAPI) -> None:
     # It stands outside the console's folder, since the files there need no key.
     @app.post("/markdown", include_in_schema=False)
     async def render_reply(request: Request) -> Response:
-        def work(data: bytearray) -> Json:
+        def work(data: bytes) -> Json:
             return {"html": render_markdown(parse_body(data, MarkdownBody).text)}
 
         return await answer_lookup(request, work)

@@ -10,7 +10,8 @@ from preheat.billing.receipt import Receipt
 from preheat.chat.assessment import Assessment
 from preheat.chat.calls import read_arguments
 from preheat.chat.completion import Completion
-from preheat.chat.output import Block, Ending, ScoredToken
+from preheat.chat.output import Block, Ending
+from preheat.chat.scored_tokens import ScoredToken
 from preheat.chat.served_model import ServedModel
 from preheat.errors import RequestError
 

@@ -1,14 +1,14 @@
 """The reply to POST /v1/chat/completions."""
 
-from collections.abc import Iterable
-
 from preheat.api.body import Json
+from preheat.api.json_writer import Items
 from preheat.api.openai.chat_request import ChatBody
 from preheat.api.openai.choices import FINISH_REASONS, ChoicesReply
 from preheat.api.openai.logprobs import token_logprobs
 from preheat.chat.assessment import Assessment
 from preheat.chat.completion import Completion
-from preheat.chat.output import Block, Delta, Ending, Output, ScoredToken, call_entry
+from preheat.chat.output import Block, Delta, Ending, Output, call_entry
+from preheat.chat.scored_tokens import ScoredToken
 from preheat.chat.served_model import ServedModel
 
 
@@ -65,7 +65,7 @@ class ChatReply(ChoicesReply):
     def _finish_reason(self, ending: Ending | None) -> str | None:
         return "function_call" if ending == "calls" and self._body.uses_functions else FINISH_REASONS[ending]
 
-    def _logprobs(self, tokens: Iterable[ScoredToken]) -> Json | None:
+    def _logprobs(self, tokens: Items[ScoredToken]) -> Json | None:
         return {"content": token_logprobs(tokens, self.tokenizer), "refusal": None} if self._body.logprobs else None
 
 

@@ -1,7 +1,7 @@
 """What Chat Completions and Completions share: numbered choices, and a stream of chunks with the usage last."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import ClassVar
 
 from pydantic import Field
@@ -9,6 +9,7 @@ from pydantic import Field
 from preheat.api.body import Json, WireModel, aliases
 from preheat.api.errors import openai_error
 from preheat.api.generation_fields import GenerationBody, OutputFormat
+from preheat.api.json_writer import lazy_map
 from preheat.api.replies import Reply
 from preheat.api.usage import completion_receipt
 from preheat.chat.assessment import Assessment
@@ -72,14 +73,15 @@ class ChoicesReply(Reply):
         return completion_receipt(assessment)
 
     async def whole(self, assessment: Assessment) -> Json:
-        choices = [self.whole_choice(*numbered) for numbered in enumerate(self.completion.outputs)]
+        outputs = self.completion.outputs
+        choices = lazy_map(lambda index: self.whole_choice(index, outputs[index]), range(len(outputs)), batch_size=1)
         return self._envelope | {"choices": choices} | self.receipt(assessment)
 
-    async def events(self) -> AsyncIterator[list[Json]]:
+    async def events(self) -> AsyncIterator[Iterable[Json]]:
         envelope = self._envelope | ({"usage": None} if self._streams_usage else {})
         yield [envelope | {"choices": [choice]} for choice in self.openings()]
         async for deltas in self.completion.deltas():
-            yield [envelope | {"choices": [choice]} for delta in deltas for choice in self.changes(delta)]
+            yield (envelope | {"choices": [choice]} for delta in deltas for choice in self.changes(delta))
         assessment = await self.completion.settle()
         if self._streams_usage:
             yield [envelope | {"choices": []} | self.receipt(assessment)]

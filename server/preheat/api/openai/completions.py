@@ -1,19 +1,23 @@
 """POST /v1/completions: text or token ids in, with no template."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from preheat.api.body import Json, invalid
 from preheat.api.generation_fields import Refused
+from preheat.api.json_writer import Items, LazyList, lazy_map
 from preheat.api.openai.choices import FINISH_REASONS, ChoicesBody, ChoicesReply
 from preheat.api.openai.logprobs import LOWEST_LOGPROB
 from preheat.api.sampling_fields import Heat
 from preheat.chat.completion import Completion, Run
-from preheat.chat.output import Delta, Output, ScoredToken
+from preheat.chat.output import Delta, Output
 from preheat.chat.request import ChatRequest
+from preheat.chat.scored_tokens import ScoredToken
 from preheat.chat.served_model import ServedModel
 from preheat_model.sampling.params import MAX_TOP_LOGPROBS, Logprobs
 from preheat_model.text.prompt import RawPrompt
@@ -34,6 +38,7 @@ def _is_batch(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
 
 
+MaybeScored = tuple[int, Logprobs | None]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -65,8 +70,25 @@ class CompletionBody(ChoicesBody):
         return ChatRequest(
             prompts=[RawPrompt(content, path, self.add_special_tokens) for path, content in by_path.items()],
             prompt_logprobs=max(counts, default=None),
+            echoes_prompt=self.echo,
             **options,
         )
+
+
+@dataclass
+class _PromptTokens:
+    """A prompt's tokens with their logprobs, of which the first has none, and then any others."""
+
+    run: Run
+    then: Items[ScoredToken] = ()
+
+    def __len__(self) -> int:
+        return 1 + len(self.run.prompt_logprobs) + len(self.then)
+
+    def __iter__(self) -> Iterator[MaybeScored]:
+        yield self.run.prompt.token_ids[0], None
+        yield from self.run.prompt_logprobs
+        yield from self.then
 
 
 class CompletionReply(ChoicesReply):
@@ -86,35 +108,52 @@ class CompletionReply(ChoicesReply):
             return []
         return [self._choice(delta.choice, text, delta.logprobs, FINISH_REASONS[delta.ending])]
 
-    def _choice(self, index: int, text: str, tokens: Sequence[ScoredToken], finish_reason: str | None) -> Json:
-        body, run, extra = self._body, self.completion.runs[index // self._body.n], {}
-        scored: list[tuple[int, Logprobs | None]] = list(tokens)
-        offsets: list[int] = []
+    def _choice(self, index: int, text: str, tokens: Items[ScoredToken], finish_reason: str | None) -> Json:
+        body = self._body
+        run = self.completion.runs[index // body.n]
+        scored: Items[MaybeScored] = tokens
+        prompt_offsets: list[int] = []
+        extra = {}
         if index not in self._next_offsets:
             start = run.prompt.spans[0].start  # an added beginning-of-text token is no part of the caller's text
             self._next_offsets[index] = len(run.prompt.text) - start
             if body.echo:
                 text = run.prompt.text[start:] + text
-                scored[:0] = zip(run.prompt.token_ids, [None, *run.prompt_logprobs], strict=False)
-                offsets = (run.prompt.offsets[:, 0] - start).clip(0).tolist()
+                scored = _PromptTokens(run, then=tokens)
+                prompt_offsets = (run.prompt.offsets[:, 0] - start).clip(0).tolist()
             if body.prompt_logprobs is not None:
-                extra = {"prompt_logprobs": self._prompt_logprobs(run, body.prompt_logprobs)}
-        for token_id, _ in tokens:
-            offsets.append(self._next_offsets[index])
-            self._next_offsets[index] += sum(byte >> 6 != 2 for byte in self.tokenizer.token_bytes(token_id))
-        logprobs = None if body.logprobs is None else self._logprobs(scored, body.logprobs) | {"text_offset": offsets}
-        if logprobs and body.post_sampling_probs:
-            logprobs["draws"] = list(map(self._draw, tokens))
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason} | extra
+                extra = {"prompt_logprobs": lazy_map(self._prompt_logprobs, _PromptTokens(run))}
+        choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": finish_reason}
+        if body.logprobs is not None:
+            text_offsets = self._text_offsets(index, prompt_offsets, tokens)
+            choice["logprobs"] = self._logprobs(scored, body.logprobs) | {"text_offset": text_offsets}
+            if body.post_sampling_probs:
+                choice["logprobs"]["draws"] = lazy_map(self._draw, tokens)
+        return choice | extra
 
-    def _logprobs(self, scored: list[tuple[int, Logprobs | None]], count: int) -> Json:
+    def _text_offsets(self, index: int, of_prompt: list[int], tokens: Items[ScoredToken]) -> LazyList:
+        """A choice's chunks are written in order, each before the next is made, so the offset carries over."""
+
+        def advance(token: ScoredToken) -> int:
+            offset = self._next_offsets[index]
+            self._next_offsets[index] += sum(byte >> 6 != 2 for byte in self.tokenizer.token_bytes(token.token_id))
+            return offset
+
+        return LazyList(int, chain(of_prompt, map(advance, tokens)))
+
+    def _logprobs(self, scored: Items[MaybeScored], count: int) -> dict[str, list[Any] | LazyList]:
+        def drawn(token: MaybeScored) -> float | None:
+            _, scores = token
+            return scores and max(scores.drawn, LOWEST_LOGPROB)
+
+        def top(token: MaybeScored) -> dict[str, float] | None:
+            token_id, scores = token
+            return scores and {self._name(each): value for each, value in _with_rivals(token_id, scores, count).items()}
+
         return {
-            "tokens": [self._name(token_id) for token_id, _ in scored],
-            "token_logprobs": [scores and max(scores.drawn, LOWEST_LOGPROB) for _, scores in scored],
-            "top_logprobs": [
-                scores and {self._name(rival): value for rival, value in _with_rivals(token_id, scores, count).items()}
-                for token_id, scores in scored
-            ],
+            "tokens": lazy_map(lambda token: self._name(token[0]), scored),
+            "token_logprobs": lazy_map(drawn, scored),
+            "top_logprobs": lazy_map(top, scored),
         }
 
     def _draw(self, token: ScoredToken) -> Json:
@@ -124,16 +163,16 @@ class CompletionReply(ChoicesReply):
         ]
         return {"id": token.token_id, "rivals": rivals}
 
-    def _prompt_logprobs(self, run: Run, count: int) -> list[Json | None]:
+    def _prompt_logprobs(self, token: MaybeScored) -> Json | None:
         """In vLLM's shape. A token has a rank only if it is among the rivals."""
-        entries: list[Json | None] = [None]
-        for token_id, scores in zip(run.prompt.token_ids[1:], run.prompt_logprobs, strict=True):
-            ranks = {rival: rank for rank, (rival, _) in enumerate(scores.top, 1)}
-            entries.append({
-                str(rival): {"logprob": value, "rank": ranks.get(rival), "decoded_token": self._name(rival)}
-                for rival, value in _with_rivals(token_id, scores, count).items()
-            })  # fmt: skip
-        return entries
+        token_id, scores = token
+        if scores is None:
+            return None
+        ranks = {rival: rank for rank, (rival, _) in enumerate(scores.top, 1)}
+        return {
+            str(rival): {"logprob": value, "rank": ranks.get(rival), "decoded_token": self._name(rival)}
+            for rival, value in _with_rivals(token_id, scores, self._body.prompt_logprobs or 0).items()
+        }
 
     def _name(self, token_id: int) -> str:
         """Parts of a character get distinct names, since names are keys here."""

@@ -1,20 +1,20 @@
-from collections.abc import Iterable
-
 from preheat.api.body import Json
-from preheat.chat.output import ScoredToken
+from preheat.api.json_writer import Items, LazyList, lazy_map
+from preheat.chat.scored_tokens import ScoredToken
 from preheat_model.text.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 
-def token_logprobs(tokens: Iterable[ScoredToken], tokenizer: Tokenizer) -> list[Json]:
+def token_logprobs(tokens: Items[ScoredToken], tokenizer: Tokenizer) -> list[Json] | LazyList:
     """As Chat Completions and Responses list them."""
 
     def entry(token_id: int, logprob: float) -> Json:
         data = tokenizer.token_bytes(token_id)
         return {"token": data.decode(errors="replace"), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
 
-    return [
-        entry(token_id, scores.drawn) | {"top_logprobs": [entry(*rival) for rival in scores.top]}
-        for token_id, scores in tokens
-    ]
+    def with_top_logprobs(token: ScoredToken) -> Json:
+        top = [entry(*candidate) for candidate in token.logprobs.top]
+        return entry(token.token_id, token.logprobs.drawn) | {"top_logprobs": top}
+
+    return lazy_map(with_top_logprobs, tokens)

@@ -12,10 +12,12 @@ from preheat.api.replies import BlockReply
 from preheat.api.usage import cache_report, cost_fields
 from preheat.chat.assessment import Assessment
 from preheat.chat.completion import Completion
-from preheat.chat.output import Block, ScoredToken
+from preheat.chat.output import Block
+from preheat.chat.scored_tokens import ScoredToken
 from preheat.chat.served_model import ServedModel
 from preheat.errors import RequestError
 
+MAX_STORED_LOGPROBS = 100_000
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}
 
@@ -31,7 +33,7 @@ class ResponseReply(BlockReply):
         self._numbers = itertools.count()
 
     async def whole(self, assessment: Assessment) -> Json:
-        response = self._started | {
+        response: Json = self._started | {
             "status": "incomplete" if self._is_cut_short else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut_short else None,
             "completed_at": None if self._is_cut_short else int(time.time()),
@@ -39,8 +41,11 @@ class ResponseReply(BlockReply):
             "usage": _usage(assessment),
             "cache_report": cache_report(assessment),
         }
-        await self._keep(response)
-        return response
+        stored = response
+        if self.output.logprobs.num_logprobs > MAX_STORED_LOGPROBS:
+            stored = response | {"output": list(map(_without_logprobs, response["output"]))}
+        await self._keep(stored)
+        return response | {"store": stored["store"]}
 
     async def events(self) -> AsyncIterator[list[Json]]:
         yield [self._event("created", response=self._started), *self.keep_alive()]
@@ -112,7 +117,8 @@ class ResponseReply(BlockReply):
         part: Json = {"type": _TEXT_TYPES[block.kind], "text": block.text}
         if block.kind == "text":
             is_first = block is next(each for each in self.output.blocks if each.kind == "text")
-            part |= {"annotations": [], "logprobs": token_logprobs(self.output.logprobs * is_first, self._tokenizer)}
+            logprobs = token_logprobs(self.output.logprobs if is_first else (), self._tokenizer)
+            part |= {"annotations": [], "logprobs": logprobs}
         return part
 
     def _item_event(self, kind: str, index: int, block: Block, **fields: object) -> Json:
@@ -131,6 +137,12 @@ def started_response(response_id: str, model_name: str) -> Json:
 def failed_response(started: Json, error: RequestError) -> Json:
     code = "server_error" if error.is_our_fault else "invalid_prompt"
     return started | {"status": "failed", "error": {"code": code, "message": str(error)}}
+
+
+def _without_logprobs(item: Json) -> Json:
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
 
 
 def _usage(assessment: Assessment) -> Json:

@@ -1,18 +1,19 @@
-import asyncio
 import logging
 
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
 from preheat.api.access import key_of
-from preheat.api.body import Json, documented, json_response
+from preheat.api.body import Json, documented
 from preheat.api.gateway import Gateway
+from preheat.api.json_writer import json_response
 from preheat.api.openai.response_reply import ResponseReply, started_response
 from preheat.api.openai.response_request import RESPONSE_PREFIX, ResponseBody
 from preheat.chat.completion import Completion
 from preheat.chat.history import History
 from preheat.chat.request import ChatRequest
 from preheat.errors import ContextLengthError, NotFoundError, StorageError
+from preheat.thread_pools import STORAGE
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,7 @@ def response_routes(gateway: Gateway) -> APIRouter:
                 messages = list(chat.conversation.messages[bool(body.instructions) :])  # instructions are not inherited
                 messages += (output.as_message(with_reasoning=True) for output in completion.outputs if output.blocks)
                 try:
-                    await asyncio.to_thread(
-                        service.histories.put, chat.scope, response["id"], History(messages, response)
-                    )
+                    await STORAGE.run(service.histories.put, chat.scope, response["id"], History(messages, response))
                 except StorageError as error:  # it has been paid for, so it is sent all the same
                     logger.error("%s The response %s was not stored.", error, response["id"])
                     response["store"] = False
@@ -54,13 +53,13 @@ def response_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/{response_id}")
     async def retrieve_response(request: Request, response_id: str) -> Response:
-        if not (history := await asyncio.to_thread(service.histories.get, key_of(request).tenant, response_id)):
+        if not (history := await STORAGE.run(service.histories.get, key_of(request).tenant, response_id)):
             raise _not_found(response_id)
         return json_response(history.reply)
 
     @router.delete("/{response_id}")
     async def delete_response(request: Request, response_id: str) -> Json:
-        if not await asyncio.to_thread(service.histories.delete, key_of(request).tenant, response_id):
+        if not await STORAGE.run(service.histories.delete, key_of(request).tenant, response_id):
             raise _not_found(response_id)
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 

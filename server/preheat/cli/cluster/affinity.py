@@ -6,22 +6,25 @@ from itertools import islice
 from typing import Any
 
 from preheat.api.gateway import AFFINITY_LENGTH
+from preheat.api.json_reader import parse_json
 from preheat.api.openai.response_request import RESPONSE_PREFIX
 from preheat.api.transcript import drop_billing_header
+from preheat.errors import RequestError
 
 _PROMPT_START = 1024  # of a raw prompt, which grows at its end
+_MAX_NAMING_CHARACTERS = 1 << 20
 
 
-def affinity_of(data: bytes | bytearray) -> str | None:
+def affinity_of(data: bytes) -> str | None:
     """None for a body that is no conversation. The replica will say what is wrong with it."""
     try:
-        body = json.loads(data)
+        body = parse_json(data)
         if isinstance(previous := body.get("previous_response_id"), str):
             affinity = previous.removeprefix(RESPONSE_PREFIX)[:AFFINITY_LENGTH]
             return affinity if affinity.isascii() and affinity.isalnum() else None
         opening = [_text(body.get("system") or body.get("instructions")), *_opening(body)]
-        name = json.dumps([body.get("cache_salt") or "", "".join(opening)])
-    except (ValueError, AttributeError, TypeError, RecursionError):
+        name = json.dumps([body.get("cache_salt") or "", "".join(opening)[:_MAX_NAMING_CHARACTERS]])
+    except (ValueError, AttributeError, TypeError, RequestError):
         return None
     return hashlib.sha256(name.encode()).hexdigest()[:AFFINITY_LENGTH] if any(opening) else None
 

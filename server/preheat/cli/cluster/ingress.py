@@ -19,6 +19,7 @@ from preheat.api.errors import anthropic_error, error_response, openai_error
 from preheat.api.gateway import AFFINITY
 from preheat.cli.cluster.affinity import affinity_of
 from preheat.errors import RequestError, UnavailableError
+from preheat.thread_pools import pool_for
 
 _SCOPE_FIELDS = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers")
 _REPLICA_FAILURES = (RayError, RayServeException)
@@ -39,9 +40,9 @@ class Ingress:
             return error_response(error, request.scope)
 
     async def _relay(self, request: Request) -> Response:
-        body = bytes(await read_body(request))
+        body = await read_body(request)
         scope = {name: request.scope[name] for name in _SCOPE_FIELDS if name in request.scope}
-        scope[AFFINITY] = affinity = (await asyncio.to_thread(affinity_of, body) if body else None) or ""
+        scope[AFFINITY] = affinity = (await pool_for(len(body)).run(affinity_of, body) if body else None) or ""
         call: Any = self._replicas.options(method_name="respond", stream=True, session_id=affinity).remote(scope, body)
         messages = _flattened(call)
         start = await anext(messages)
@@ -49,6 +50,8 @@ class Ingress:
         headers = {name.decode(): value.decode() for name, value in start["headers"] if name != b"x-request-id"}
         if headers.get("content-type", "").startswith("text/event-stream"):
             return StreamingResponse(_events(messages, request), start["status"], headers)
+        if "content-length" not in headers:  # It is a large reply, which comes in chunks.
+            return StreamingResponse((message["body"] async for message in messages), start["status"], headers)
         return Response(b"".join([message.get("body", b"") async for message in messages]), start["status"], headers)
 
     async def _all_metrics(self) -> Response:
