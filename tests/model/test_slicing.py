@@ -9,7 +9,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import PromptTooLongError
-from preheat_model.text import slicing, tokenizer
+from preheat_model.text import slicing
 from preheat_model.text.tokenizer import Tokenizer
 
 RUNS = ["a", "ab", " ", "\n", " \n", "7", "1234567", "=", "🙂", "中文", "e\u0301", "word ", "<|im_end|>"]
@@ -49,14 +49,13 @@ def test_slices_change_no_token(folder, prose, monkeypatch):
     library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert whole[0].token_ids.tolist() == library.encode(texts[0], add_special_tokens=False).ids
 
-    for module in slicing, tokenizer:
-        monkeypatch.setattr(module, "SLICE_CHARACTERS", 5000)
-    for expected, sliced in zip(whole, ours.encode_runs(runs), strict=True):
+    monkeypatch.setattr(slicing, "SLICE_CHARACTERS", 5000)
+    for expected, sliced in zip(whole, slicing.encode_in_slices(ours, runs), strict=True):
         assert sliced.token_ids == expected.token_ids
         assert sliced.offsets.tolist() == expected.offsets.tolist()
 
 
 def test_it_gives_up_soon_after_the_limit(smol_folder):
     with pytest.raises(PromptTooLongError, match="at least") as caught:
-        Tokenizer(Checkpoint(smol_folder)).encode_runs([("7" * 8_000_000, False)], max_tokens=1000)
+        slicing.encode_in_slices(Tokenizer(Checkpoint(smol_folder)), [("7" * 8_000_000, False)], max_tokens=1000)
     assert 1000 < caught.value.num_tokens < 200_000

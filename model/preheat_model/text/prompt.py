@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.text.controls import ControlGuard
-from preheat_model.text.slicing import Encoded
+from preheat_model.text.slicing import encode_in_slices
 from preheat_model.text.template import ChatTemplate, Message, Tool
-from preheat_model.text.tokenizer import Tokenizer
+from preheat_model.text.tokenizer import Encoded, Tokenizer
 from preheat_model.text.tools import ToolSupport
 from preheat_model.text.traced import TEMPLATE, Source, Span, Traced, concat
 
@@ -179,7 +179,7 @@ class PromptBuilder:
         with self._memo_lock:
             known = {run: entry[0] for run in runs if (entry := self._memo.get((owner, run)))}
         if new := list(dict.fromkeys(run for run in runs if run not in known)):
-            known |= zip(new, self._tokenizer.encode_runs(new, max_tokens), strict=True)
+            known |= zip(new, encode_in_slices(self._tokenizer, new, max_tokens), strict=True)
             with self._memo_lock:
                 for run in new:
                     size = sys.getsizeof(run[0]) + 12 * len(known[run].token_ids) + _ENTRY_OVERHEAD

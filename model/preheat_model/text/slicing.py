@@ -4,63 +4,90 @@ A cut changes the tokens near it. So slices overlap, and are joined in the middl
 """
 
 from array import array
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from preheat_model.errors import TemplateError
+from preheat_model.errors import PromptTooLongError, TemplateError
+from preheat_model.text.tokenizer import Encoded, Tokenizer
 
 SLICE_CHARACTERS = 1 << 16
+_RUN_OVERHEAD = 32  # What a run costs the library, in characters.
 _OVERLAP = 2048
-_AGREEMENT = 256  # characters on each side of a joint
+_AGREEMENT = 256  # So many characters on each side of a joint.
 _MAX_SHIFT = 64
 
-
-class Encoded(NamedTuple):
-    token_ids: "array[int]"
-    offsets: NDArray[np.int32]  # [tokens, 2], each token's range of characters
-
-    @classmethod
-    def joined(cls, pieces: list["Encoded"]) -> "Encoded":
-        if len(pieces) == 1:
-            return pieces[0]
-        token_ids = array("i")
-        for piece in pieces:
-            token_ids += piece.token_ids
-        return cls(token_ids, np.concatenate([piece.offsets for piece in pieces]))
-
-    def between(self, start: int, stop: int) -> "Encoded":
-        """The tokens that start within these characters."""
-        first, last = self.offsets[:, 0].searchsorted([start, stop])
-        return Encoded(self.token_ids[first:last], self.offsets[first:last])
+Run = tuple[str, bool]
+"""A text, and whether it follows a control token."""
 
 
-Encode = Callable[[int, int], Encoded]
-"""Tokenizes the text from one character up to another. The offsets are those of the whole text."""
+def encode_in_slices(tokenizer: Tokenizer, runs: Sequence[Run], max_tokens: int = 2**31) -> list[Encoded]:
+    """It gives up once it is far past `max_tokens`, so that a huge text costs little more than one that fits."""
+    pieces: list[list[Encoded]] = [[] for _ in runs]
+    num_tokens = 0
+    for index, piece in _encode_pieces(tokenizer, runs):
+        if num_tokens > max_tokens + SLICE_CHARACTERS:
+            raise PromptTooLongError(num_tokens, exact=False)
+        pieces[index].append(piece)
+        num_tokens += len(piece.token_ids)
+    return list(map(_joined, pieces))
 
 
-def encode_in_slices(encode: Encode, length: int) -> Iterator[Encoded]:
+def _encode_pieces(tokenizer: Tokenizer, runs: Sequence[Run]) -> Iterator[tuple[int, Encoded]]:
+    """(index of a run, its next tokens). Short runs go to the library together, a slice's worth at a time."""
+    batch: dict[int, Run] = {}
+    batch_size = 0
+    for index, (text, follows) in enumerate(runs):
+        if len(text) > SLICE_CHARACTERS:
+            for piece in _encode_long_run(tokenizer, text, follows):
+                yield index, piece
+        else:
+            batch[index] = text, follows
+            batch_size += _RUN_OVERHEAD + len(text)
+        if batch_size > SLICE_CHARACTERS or index == len(runs) - 1:
+            yield from zip(batch, tokenizer.encode_runs(list(batch.values())), strict=True)
+            batch = {}
+            batch_size = 0
+
+
+def _encode_long_run(tokenizer: Tokenizer, text: str, follows: bool) -> Iterator[Encoded]:
+    def encode(start: int, stop: int) -> Encoded:
+        (encoded,) = tokenizer.encode_runs([(text[start:stop], follows or start > 0)])
+        return Encoded(encoded.token_ids, encoded.offsets + start)
+
     start = 0
     joint = 0
-    while (stop := start + SLICE_CHARACTERS) < length:
+    while (stop := start + SLICE_CHARACTERS) < len(text):
         encoded = encode(start, stop)
         next_joint = stop - _OVERLAP // 2
-        yield encoded.between(joint, next_joint)
-        start = _next_start(encode, encoded, stop)
+        yield _between(encoded, joint, next_joint)
+        start = _next_start(encode, encoded, next_joint, stop)
         joint = next_joint
-    yield encode(start, length).between(joint, length + 1)
+    yield _between(encode(start, len(text)), joint, len(text) + 1)
 
 
-def _next_start(encode: Encode, encoded: Encoded, stop: int) -> int:
-    """Nearly any place will do. But in a long run of digits or of one letter, the tokens must fall into step."""
-    stretch = stop - _OVERLAP // 2 - _AGREEMENT, stop - _OVERLAP // 2 + _AGREEMENT
-    expected = encoded.between(*stretch)
-    first = int(encoded.offsets[encoded.offsets[:, 0].searchsorted(stop - _OVERLAP, side="right") - 1, 0])
-    first = max(first, stop - 2 * _OVERLAP)
+def _next_start(encode: Callable[[int, int], Encoded], encoded: Encoded, joint: int, stop: int) -> int:
+    """Nearly any token will do. But in a long run of digits or of one letter, the tokens must fall into step."""
+    expected = _between(encoded, joint - _AGREEMENT, joint + _AGREEMENT)
+    token_starts = _between(encoded, stop - 2 * _OVERLAP, stop - _OVERLAP).offsets[:, 0]
+    first = int(token_starts.max(initial=stop - 2 * _OVERLAP))
     for start in range(first, first + _MAX_SHIFT):
-        found = encode(start, stop).between(*stretch)
+        found = _between(encode(start, stop), joint - _AGREEMENT, joint + _AGREEMENT)
         if found.token_ids == expected.token_ids and np.array_equal(found.offsets, expected.offsets):
             return start
     raise TemplateError(f"The text has a run of more than {_OVERLAP:,} characters that the tokenizer cannot cut.")
+
+
+def _between(encoded: Encoded, start: int, stop: int) -> Encoded:
+    """The tokens that start within these characters."""
+    first, last = encoded.offsets[:, 0].searchsorted([start, stop])
+    return Encoded(encoded.token_ids[first:last], encoded.offsets[first:last])
+
+
+def _joined(pieces: list[Encoded]) -> Encoded:
+    if len(pieces) == 1:
+        return pieces[0]
+    token_ids = array("i")
+    for piece in pieces:
+        token_ids += piece.token_ids
+    return Encoded(token_ids, np.concatenate([piece.offsets for piece in pieces]))

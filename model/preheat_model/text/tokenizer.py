@@ -3,8 +3,8 @@
 import re
 import secrets
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.errors import LoadError, PromptTooLongError, first_line
-from preheat_model.text.slicing import SLICE_CHARACTERS, Encoded, encode_in_slices
+from preheat_model.errors import LoadError, first_line
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MARKUP = re.compile(r"<.+>|\[.+\]")  # other added tokens, such as runs of spaces, are ordinary vocabulary
@@ -27,6 +26,11 @@ class Control(NamedTuple):
     is_special: bool
     strips_left: bool
     strips_right: bool
+
+
+class Encoded(NamedTuple):
+    token_ids: "array[int]"
+    offsets: NDArray[np.int32]  # [tokens, 2], each token's range of characters
 
 
 class Tokenizer:
@@ -68,41 +72,11 @@ class Tokenizer:
         self._anchor = secrets.token_hex(16)
         tokenizer.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
 
-    def encode_runs(self, runs: Sequence[tuple[str, bool]], max_tokens: int = 2**31) -> list[Encoded]:
+    def encode_runs(self, runs: Sequence[tuple[str, bool]]) -> list[Encoded]:
         """Tokenize each (text, whether it follows a control token). No control token comes out.
 
-        It gives up once it is far past `max_tokens`, so that a huge text costs little more than one that fits.
+        Text that may be long should come through `slicing.encode_in_slices`.
         """
-        pieces: list[list[Encoded]] = [[] for _ in runs]
-        num_tokens = 0
-        for index, piece in self._encode_piecemeal(runs):
-            if num_tokens > max_tokens + SLICE_CHARACTERS:
-                raise PromptTooLongError(num_tokens, exact=False)
-            pieces[index].append(piece)
-            num_tokens += len(piece.token_ids)
-        return list(map(Encoded.joined, pieces))
-
-    def _encode_piecemeal(self, runs: Sequence[tuple[str, bool]]) -> Iterator[tuple[int, Encoded]]:
-        """(index of the run, its next tokens). The library gets about one slice's worth of text at a time."""
-        batch: dict[int, tuple[str, bool]] = {}
-        batch_size = 0
-        for index, (text, follows) in enumerate(runs):
-            if len(text) > SLICE_CHARACTERS:
-                for piece in encode_in_slices(partial(self._encode_slice, text, follows), len(text)):
-                    yield index, piece
-            else:
-                batch[index] = text, follows
-                batch_size += len(self._anchor) + len(text)
-            if batch_size > SLICE_CHARACTERS or index == len(runs) - 1:
-                yield from zip(batch, self._encode_batch(list(batch.values())), strict=True)
-                batch = {}
-                batch_size = 0
-
-    def _encode_slice(self, text: str, follows: bool, start: int, stop: int) -> Encoded:
-        (encoded,) = self._encode_batch([(text[start:stop], follows or start > 0)])
-        return Encoded(encoded.token_ids, encoded.offsets + start)
-
-    def _encode_batch(self, runs: Sequence[tuple[str, bool]]) -> list[Encoded]:
         encodings = self._tokenizer.encode_batch([self._anchor * follows + text for text, follows in runs])
         return [
             Encoded(

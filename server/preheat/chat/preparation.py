@@ -18,6 +18,7 @@ from preheat.errors import ContextLengthError, RequestError
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.sampling.params import SamplingParams
 from preheat_model.text.prompt import LONG_CHARACTERS_PER_TOKEN, Conversation, Prompt, RawPrompt
+from preheat_model.text.slicing import encode_in_slices
 
 
 class Prepared(NamedTuple):
@@ -105,7 +106,7 @@ class Preparer:
         for text in texts_of([source]):
             runs.append((text[:room], False))
             room = max(room - len(text), 0)
-        encoded = self._model.tokenizer.encode_runs(runs, max_tokens=self._max_context)
+        encoded = encode_in_slices(self._model.tokenizer, runs, self._max_context)
         if (num_tokens := sum(len(run.token_ids) for run in encoded)) > self._max_context:
             raise PromptTooLongError(num_tokens, exact=False)
 
@@ -120,7 +121,7 @@ class Preparer:
 
     def _prediction(self, room: int) -> "array[int] | None":
         text = self._request.prediction[: LONG_CHARACTERS_PER_TOKEN * room]  # the rest could not be written
-        return self._model.tokenizer.encode_runs([(text, True)])[0].token_ids if text else None
+        return encode_in_slices(self._model.tokenizer, [(text, True)])[0].token_ids if text else None
 
     def _check_token_ids(self, token_ids: Collection[int], path: str) -> None:
         require_token_ids(token_ids, self._model.vocab_size, path)
