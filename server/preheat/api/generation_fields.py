@@ -10,7 +10,7 @@ from preheat.api.body import Json, JsonObject, WireModel, aliases, invalid
 from preheat.api.cache_markers import Markable
 from preheat.api.sampling_fields import SamplingFields, TokenIds
 from preheat.api.transcript import Transcript
-from preheat.cache.keys import Scope
+from preheat.cache.keys import Retention, Scope
 from preheat.chat.history import HistoryStore
 from preheat.chat.request import ChatRequest, Format
 from preheat_model.text.prompt import Conversation, Ending
@@ -87,6 +87,10 @@ class GenerationBody(SamplingFields, ABC):
     model: str = Field("", description="Any name is answered by the loaded model.")
     stream: bool = False
     cache_salt: str = Field("", max_length=1024)
+    cache_prompt: bool = Field(True, description="With false, the cache is neither read nor written.")
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = Field(
+        None, description="With in_memory, the prompt is not written to the disk cache."
+    )
 
     stop: Stops = Field([], validation_alias=aliases("stop stop_sequences stopping_strings"))
     stop_token_ids: TokenIds = []
@@ -109,7 +113,7 @@ class GenerationBody(SamplingFields, ABC):
     def common_options(self, tenant: str, own_format: Format | None, top_logprobs: int | None = None) -> Json:
         """The fields of a `ChatRequest` that follow from these."""
         return self.sampling_options(top_logprobs) | {
-            "scope": Scope(tenant, self.cache_salt),
+            "scope": Scope(tenant, self.cache_salt, self._retention()),
             "user": self.user or self.safety_identifier,
             "stop": [stop for stop in self.stop if stop],
             "stop_token_ids": self.stop_token_ids,
@@ -117,6 +121,13 @@ class GenerationBody(SamplingFields, ABC):
             "ignore_eos": self.ignore_eos or self.ban_eos_token,
             "answer_format": self._answer_format(own_format),
         }
+
+    def _retention(self) -> Retention:
+        if not self.cache_prompt:
+            return Retention.NONE
+        if self.prompt_cache_retention in ("in_memory", "in-memory"):  # Older SDKs spell it with a hyphen.
+            return Retention.MEMORY
+        return Retention.DISK
 
     def _answer_format(self, own_format: Format | None) -> Format | None:
         nested = self.structured_outputs
