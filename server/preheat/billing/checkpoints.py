@@ -48,6 +48,12 @@ class Checkpointer:
         try:
             with self._engine.connect() as connection:
                 is_busy, num_frames, num_moved = connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").one()
+                if is_busy or num_moved < num_frames:
+                    return True
+                if num_frames:
+                    # The first write after a checkpoint restarts the log, which takes an extra sync.
+                    # This one changes nothing, and spares a request that wait.
+                    connection.exec_driver_sql("PRAGMA user_version = 0")
         except (sqlite3.Error, sa.exc.SQLAlchemyError):
-            return False  # The log still holds everything, and the next write tries again.
-        return bool(is_busy or num_moved < num_frames)
+            pass  # The log still holds everything, and the next write tries again.
+        return False
