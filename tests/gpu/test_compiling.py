@@ -8,12 +8,13 @@ from tests.support.live import output_of
 
 WAIT = "ACQBULK"  # what `griddepcontrol.wait` becomes
 OVERLAPPING = {
-    f"_{name}_kernel" for name in ("norm", "gate", "rotate", "attend", "attend_one", "merge", "one_token", "tokens")
+    f"_{name}_kernel"
+    for name in ("norm", "gate", "rotate", "attend", "attend_one", "merge", "one_token", "tokens", "sum_parts")
 }
 
 
 @pytest.mark.parametrize(
-    ("card", "model", "quantization"), [("H100", "Qwen3-0.6B", "none"), ("RTX3090", "Qwen2.5-0.5B", "int8")]
+    ("card", "model", "quantization"), [("H100", "Qwen3-0.6B", "none"), ("RTX3090", "an odd vocabulary", "int8")]
 )
 def test_the_start_compiles_all_that_steps_need(card, model, quantization):
     kernels = [
@@ -31,4 +32,9 @@ def test_the_start_compiles_all_that_steps_need(card, model, quantization):
         if WAIT in code:
             early = code[: code.index(WAIT)]
             assert not any(each.startswith("STG") for each in early), name
-            assert "LDG.E.128" in early or name in ("_gate_kernel", "_attend_kernel", "_merge_kernel"), name
+            assert "LDG.E.128" in early or name in (
+                "_gate_kernel",
+                "_attend_kernel",
+                "_merge_kernel",
+                "_sum_parts_kernel",
+            ), name

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from preheat_model.backends.cuda import fused
+from preheat_model.backends.cuda import fused, gpu
 from preheat_model.backends.cuda.backend import CudaBackend
+from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import Batch, Chunk, pages_for
-from tests.support.checkpoints import load_decoder, run
+from preheat_model.config import ModelConfig
+from tests.support.checkpoints import TINY, load_decoder, run
 from tests.support.steps import expected_logits, random_sequences, reference, run_interleaved, shaped_folder  # noqa: F401
 
 
@@ -32,6 +34,26 @@ def test_int8_in_steps_of_every_size(folder, device, monkeypatch):
     chunks = [Chunk(start, stop, range(3), stop - start) for start, stop in pairwise([0, 19, 37, 40, 41])]
     logits = torch.cat([run(decoder, (token_ids, chunk)) for chunk in chunks])
     torch.testing.assert_close(logits, expected_logits(folder, [token_ids], "int8"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_matrix_of_few_rows_is_cut_along_its_depth(device, monkeypatch, quantization, is_gated):
+    grids, launch = [], gpu.launch
+    monkeypatch.setattr(gpu, "launch", lambda *given, **options: (grids.append(given[1]), launch(*given, **options)))
+    config = ModelConfig.parse(TINY | {"model_type": "llama"})
+    plain = TorchBackend(config, device, torch.float32, quantization)
+    torch.manual_seed(0)
+    inputs, norm, residual = (torch.randn(shape, device=device) for shape in ((5, 1700), (1700,), (5, 60)))
+    matrix = plain.load_matrix(torch.randn(60, 1700) / 40, torch.randn(60))
+    if is_gated:
+        found = fused.project(inputs, fused.Projection(matrix, norm, config.norm_eps, is_gated=True))
+        expected = plain.norm_gate(inputs, norm, matrix)
+    else:
+        found = fused.project(inputs, fused.Projection(matrix, residual=residual))
+        expected = plain.project_add(inputs, matrix, residual)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    assert grids == [(1, 1, 3), (1,)]
 
 
 @pytest.mark.parametrize("folder", ["qwen3"], indirect=True)

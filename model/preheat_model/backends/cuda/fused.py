@@ -5,6 +5,7 @@ They are bound by reading the weights, and ask for the first of them before thei
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,6 +20,7 @@ MAX_INT8_TOKENS = 256
 """Past this a product is bound by arithmetic, so the weights are expanded once and left to cuBLAS."""
 
 _BYTES_PER_PROGRAM = 16384
+_MIN_BLOCKS_IN_A_PART = 2
 
 
 class Projection(NamedTuple):
@@ -129,27 +131,86 @@ def _tokens_kernel(
     depth: tl.constexpr,
     is_gated: tl.constexpr,
     num_tokens: int,
+    parts: tl.tensor,
+    part_depth: tl.constexpr,
     block_tokens: tl.constexpr,
     block_rows: tl.constexpr,
     block_depth: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
+    """With `parts`, a program covers only a part of the depth, and `_sum_parts_kernel` finishes the work."""
     let_next_start(overlaps)
     # Programs that read the same weights are neighbours, so all but the first find them in the cache.
     token, block = (tl.program_id(0) * block_tokens + tl.arange(0, block_tokens))[:, None], tl.program_id(1)
     row, live = _own_rows(block, width, is_gated, block_rows)
-    first = load_weights(weight, scales, row, live, 0, depth, block_depth)
+    base = 0 if parts is None else tl.program_id(2) * part_depth
+    first = load_weights(weight, scales, row, live, base, depth, block_depth)
     wait_for_last(overlaps)
 
     sums, squares = tl.zeros([block_tokens, block_rows], tl.float32), tl.zeros([block_tokens], tl.float32)
     inputs, exists = inputs + token * depth, token < num_tokens
-    sums, squares = _accumulate(sums, squares, first, inputs, norm, exists, 0, depth)
-    for start in range(block_depth, depth, block_depth):
-        weights = load_weights(weight, scales, row, live, start, depth, block_depth)
-        sums, squares = _accumulate(sums, squares, weights, inputs, norm, exists, start, depth)
+    sums, squares = _accumulate(sums, squares, first, inputs, norm, exists, base, depth)
+    for offset in range(block_depth, part_depth, block_depth):
+        weights = load_weights(weight, scales, row, live, base + offset, depth, block_depth)
+        sums, squares = _accumulate(sums, squares, weights, inputs, norm, exists, base + offset, depth)
+    if parts is not None:
+        sums_at, squares_at = _places_of_part(
+            parts, block, tl.program_id(2), tl.num_programs(2), block_tokens, block_rows
+        )
+        tl.store(sums_at, sums)
+        tl.store(squares_at, squares)
+    else:
+        if norm is not None:
+            sums *= tl.rsqrt(squares / depth + eps)[:, None]
+        _finish(sums, bias, residual, out, block, token, num_tokens, width, is_gated)
+
+
+@triton.jit
+def _places_of_part(
+    parts: tl.tensor,
+    block: tl.tensor,
+    part: tl.tensor,
+    num_parts: tl.tensor,
+    block_tokens: tl.constexpr,
+    block_rows: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`parts` is [blocks, parts, block_tokens * (block_rows + 1)]: the sums, then each token's sum of squares."""
+    start = parts + (block * num_parts + part) * block_tokens * (block_rows + 1)
+    token = tl.arange(0, block_tokens)
+    sums = start + token[:, None] * block_rows + tl.arange(0, block_rows)[None, :]
+    return sums, start + block_tokens * block_rows + token
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _sum_parts_kernel(
+    parts: tl.tensor,
+    norm: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    is_gated: tl.constexpr,
+    num_tokens: int,
+    num_parts: tl.constexpr,
+    block_tokens: tl.constexpr,
+    block_rows: tl.constexpr,
+    overlaps: tl.constexpr,
+) -> None:
+    """The parts are added in order, so a replay gives the same bits."""
+    let_next_start(overlaps)
+    wait_for_last(overlaps)
+    block = tl.program_id(0)
+    sums = tl.zeros([block_tokens, block_rows], tl.float32)
+    squares = tl.zeros([block_tokens], tl.float32)
+    for part in tl.static_range(num_parts):
+        sums_at, squares_at = _places_of_part(parts, block, part, num_parts, block_tokens, block_rows)
+        sums += tl.load(sums_at)
+        squares += tl.load(squares_at)
     if norm is not None:
         sums *= tl.rsqrt(squares / depth + eps)[:, None]
-    _finish(sums, bias, residual, out, block, token, num_tokens, width, is_gated)
+    _finish(sums, bias, residual, out, block, tl.arange(0, block_tokens)[:, None], num_tokens, width, is_gated)
 
 
 @triton.jit
@@ -184,13 +245,33 @@ def project(inputs: Tensor, projection: Projection) -> Tensor:
         block_depth = padded_depth(depth)
         block_rows = max(1 + is_gated, _BYTES_PER_PROGRAM // (block_depth * matrix.weight.itemsize))
         gpu.launch(_one_token_kernel, (-(-num_rows // block_rows),), *operands, block_rows, block_depth, num_warps=8)
-    else:
-        block_tokens, block_rows, block_depth = (16, 64, 256) if num_tokens <= 16 else (64, 64, 128)
-        block_depth = min(block_depth, padded_depth(depth))
-        stage_bytes = block_depth * (block_tokens + block_rows) * inputs.itemsize
+        return out
+    block_tokens, block_rows, block_depth = (16, 64, 256) if num_tokens <= MAX_TOKENS else (64, 64, 128)
+    block_depth = min(block_depth, padded_depth(depth))
+    num_blocks = triton.cdiv(num_rows, block_rows)
+    part_depth = _part_depth(depth, block_depth, num_blocks) if num_tokens <= block_tokens else depth
+    num_parts = triton.cdiv(depth, part_depth)
+    parts = None
+    if num_parts > 1:
+        parts = inputs.new_empty(num_blocks, num_parts, block_tokens * (block_rows + 1), dtype=torch.float32)
+    stage_bytes = block_depth * (block_tokens + block_rows) * inputs.itemsize
+    gpu.launch(
+        _tokens_kernel, (triton.cdiv(num_tokens, block_tokens), num_blocks, num_parts),
+        *operands, num_tokens, parts, part_depth, block_tokens, block_rows, block_depth,
+        num_stages=gpu.count_stages(stage_bytes, most=5),
+    )  # fmt: skip
+    if parts is not None:
         gpu.launch(
-            _tokens_kernel, (-(-num_tokens // block_tokens), -(-num_rows // block_rows)),
-            *operands, num_tokens, block_tokens, block_rows, block_depth,
-            num_stages=gpu.count_stages(stage_bytes, most=5),
+            _sum_parts_kernel, (num_blocks,),
+            parts, norm, matrix.bias, residual, out, eps, out.shape[1], depth, is_gated,
+            num_tokens, num_parts, block_tokens, block_rows,
         )  # fmt: skip
     return out
+
+
+def _part_depth(depth: int, block_depth: int, num_blocks: int) -> int:
+    """A matrix of few rows is also cut along its depth, so that most of the GPU's processors read it."""
+    num_parts = min(gpu.current().num_processors // num_blocks, depth // (_MIN_BLOCKS_IN_A_PART * block_depth))
+    if num_parts < 2:
+        return depth
+    return int(triton.cdiv(depth, num_parts * block_depth)) * block_depth

@@ -88,7 +88,7 @@ def rank(values: Tensor, count: int) -> Tensor:
     unsorted = values.new_empty(len(values), count, dtype=torch.int32)
     out, (block, warps) = torch.empty_like(unsorted, dtype=torch.int64), _short_block(values)
     _rank_kernel[(len(values),)](
-        values.contiguous(), unsorted, out, values.shape[1], count, block, MAX_RANKS, num_warps=warps
+        _aligned(values), unsorted, out, values.shape[1], count, block, MAX_RANKS, num_warps=warps
     )
     return out
 
@@ -144,7 +144,7 @@ def _long_floor_kernel(
 
 def floor_at_mass(keys: Tensor, masses: Tensor, wanted: Tensor) -> Tensor:
     (num_rows, width), out = keys.shape, keys.new_empty(len(keys), 1)
-    operands = (keys.contiguous(), masses.contiguous(), wanted)
+    operands = (_aligned(keys), _aligned(masses), wanted)
     if width <= SHORT_ROW:
         block, warps = _short_block(keys)
         _short_floor_kernel[(num_rows,)](*operands, out, width, block, num_warps=warps)
@@ -189,7 +189,7 @@ def _softmax_kernel(
 
 def softmax(logits: Tensor) -> Tensor:
     """Torch gives a row to one processor, which takes several times as long for one stream."""
-    logits, (num_rows, width) = logits.contiguous(), logits.shape
+    logits, (num_rows, width) = _aligned(logits), logits.shape
     grid, out = (num_rows, -(-width // _BLOCK)), torch.empty_like(logits)
     sums = logits.new_empty(*grid, 2)
     _weigh_kernel[grid](logits, sums, width, _BLOCK)
@@ -217,7 +217,7 @@ def _pick_kernel(
 def pick(weights: Tensor, random_bits: Tensor, num_bits: int) -> Tensor:
     out, (block, warps) = weights.new_empty(len(weights), 1, dtype=torch.int64), _short_block(weights)
     _pick_kernel[(len(weights),)](
-        weights.contiguous(),
+        _aligned(weights),
         random_bits,
         out,
         random_bits.stride(0),
@@ -232,3 +232,10 @@ def pick(weights: Tensor, random_bits: Tensor, num_bits: int) -> Tensor:
 def _short_block(rows: Tensor) -> tuple[int, int]:
     """A block's size and warps. There are few, so that there is little to compile."""
     return next(choice for choice in ((128, 1), (2048, 4), (SHORT_ROW, 16)) if choice[0] >= rows.shape[1])
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    """Triton would compile anew for an address off a 16-byte boundary, as some rows of an odd vocabulary have."""
+    if rows.storage_offset() * rows.itemsize % 16:
+        return rows.clone(memory_format=torch.contiguous_format)
+    return rows.contiguous()
