@@ -1,5 +1,6 @@
 """The transformer of Qwen3, Qwen2 and Llama, written once for every back end."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -38,8 +39,7 @@ class Decoder:
             if not torch.equal(head, embedding):
                 self.head = backend.load_matrix(head)
         self.final_norm = self._norm("model.norm", config.hidden_size)
-        progress = trange(config.num_layers, desc="Loading weights", unit="layer", leave=False, delay=1)
-        self.layers = [self._layer(f"model.layers.{index}") for index in progress]
+        self.layers = self._load_layers()
 
     def forward(self, batch: Batch, token_ids: Indices) -> Tensor:
         """Store the batch's KV and return float32 logits, [logit rows, vocabulary], valid until the next call."""
@@ -58,14 +58,19 @@ class Decoder:
             qkv = ops.norm_project(hidden, layer.attention_norm, layer.qkv)  # [tokens, (heads + 2 kv heads) * dim]
             queries = ops.rotate_and_store(qkv, layer.head_norms, index)
             attended = ops.attend(queries, index)  # [tokens, heads * dim]
-            if layer is self.layers[-1]:  # all KV is stored, so only the rows that need logits go on
+            if index == self.config.num_layers - 1:  # all KV is stored, so only the rows that need logits go on
                 hidden, attended = ops.keep_logit_rows(hidden), ops.keep_logit_rows(attended)
             hidden = ops.project_add(attended, layer.output, hidden)
             gated = ops.norm_gate(hidden, layer.mlp_norm, layer.gate_up)  # [tokens, intermediate]
             hidden = ops.project_add(gated, layer.down, hidden)
         return ops.norm_project(hidden, self.final_norm, self.head)
 
-    def _layer(self, prefix: str) -> Layer:
+    def _load_layers(self) -> Iterable[Layer]:
+        progress = trange(self.config.num_layers, desc="Loading weights", unit="layer", leave=False, delay=1)
+        return [self._layer(index) for index in progress]
+
+    def _layer(self, index: int) -> Layer:
+        prefix = f"model.layers.{index}"
         config, backend = self.config, self.backend
         hidden, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"

@@ -11,6 +11,10 @@ class LoadError(PreheatError):
     """A model cannot be fetched, read or held in memory."""
 
 
+class MismatchError(LoadError):
+    """A back end disagrees with plain torch."""
+
+
 class TemplateError(PreheatError):
     """The chat template refused a conversation."""
 

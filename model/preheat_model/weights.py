@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import zlib
 from pathlib import Path
 from typing import Protocol
 
@@ -51,22 +52,23 @@ class StoredWeights:
 
 
 class RandomWeights:
-    """Weights of the right shapes, for benchmarks. They are the same at every start on one kind of device."""
+    """Weights of the right shapes, for benchmarks. On one kind of device, a name always gives the same tensor."""
 
     def __init__(self, device: torch.device) -> None:
-        self._generator = torch.Generator(device).manual_seed(0)
+        self._device = device
 
     def __contains__(self, name: str) -> bool:
         return False
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         if name.endswith("norm.weight"):
             return tensor.fill_(1)
-        return tensor.uniform_(-0.03, 0.03, generator=self._generator)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.uniform_(-0.03, 0.03, generator=generator)
 
     def digest(self) -> bytes:
-        return f"random {self._generator.device.type} {torch.__version__}".encode()
+        return f"random by name {self._device.type} {torch.__version__}".encode()
 
 
 def _file_digest(file: Path) -> bytes:

@@ -1,6 +1,7 @@
 """Loading and stepping with a real decoder, in this process."""
 
 import asyncio
+import signal
 from array import array
 from dataclasses import replace
 from queue import SimpleQueue
@@ -65,7 +66,8 @@ def test_overlap_and_preemption_change_no_bit(config):
         assert generate(replace(config, cache=small), overlap=True) == expected
 
 
-def test_the_pool_is_a_quarter_of_free_memory_and_committed_lazily(config, monkeypatch):
+def test_the_pool_is_a_quarter_of_free_memory_and_committed_lazily(config, monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "cache_folder", lambda: tmp_path)  # where no other worker has claimed memory
     monkeypatch.setattr(host, "free_memory", lambda: 8 << 30)
     before = psutil.Process().memory_info().rss
     runner, _, ready = loading.load(replace(config, cache=CacheConfig()), print)
@@ -109,8 +111,10 @@ def test_a_real_job_interrupts_a_background_job(config):
         await engine.spawn()
         await engine.wait_until_ready()
         supervisor = asyncio.create_task(engine.supervise())
+        engine._worker._process.send_signal(signal.SIGSTOP)  # so that it cannot finish the first before the second
         background = engine.submit(Job(prompt=array("i", [1] * 1000), max_tokens=0, is_background=True))
         real = engine.submit(Job(prompt=array("i", [2]), max_tokens=1))
+        engine._worker._process.send_signal(signal.SIGCONT)
         with pytest.raises(UnavailableError):
             await background.next_events()
         await real.next_events()

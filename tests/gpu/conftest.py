@@ -20,8 +20,9 @@ def device():
         return
     with pretending() as patch:
         patch.setattr(CudaBackend, "graph_sizes", (1, 4, 24))
-        patch.setattr(CudaBackend, "max_step_tokens", 160)
+        patch.setattr(CudaBackend, "max_step_tokens", 256)
         patch.setattr(CudaBackend, "max_logit_rows", 48)
+        patch.setattr(CudaBackend, "probe_length", 288)
         patch.setattr(CudaSampler, "graph_sizes", (1, 4, 16))
         patch.setattr(DenseAttention, "squares", (32, 64))
         yield torch.device("cpu")

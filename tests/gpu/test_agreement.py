@@ -100,13 +100,14 @@ def test_shared_prefixes_drafts_and_preemption_in_the_worker(folder, device, yar
     cache = CacheConfig(device_bytes=num_pages * PAGE_SIZE * model.kv_bytes_per_token(2), ram_bytes=1 << 26)
     if not IS_REAL:
         monkeypatch.setattr(loading, "choose_backend", lambda *_, **__: CudaBackend(model, device, DTYPE))
+        monkeypatch.setattr(loading.self_check, "record_of_pass", lambda *_: folder)  # the check has tests of its own
         cache = replace(cache, device_bytes=cache.device_bytes - PAGE_SIZE * model.kv_bytes_per_token(2))
     monkeypatch.setattr(loading, "Drafter", eager_drafter)
     inbox, reports = SimpleQueue(), []
     config = WorkerConfig(checkpoint=checkpoint, model=model, max_context=CONTEXT, cache=cache)
     runner, scheduler, _ = loading.load(config, inbox.put)
     if not IS_REAL:  # off a GPU, the start records no graphs for the sampler
-        CudaSampler.record(runner._sampler, [SamplingParams()])
+        CudaSampler.record(runner.sampler, [SamplingParams()])
 
     stem = random_sequences([prefix])[0].tolist()
     prompts = [array("i", [*stem, index]) for index in range(num_streams)]

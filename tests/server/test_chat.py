@@ -231,7 +231,7 @@ def test_the_other_routes(server):
     (model,) = server.client.models.list().data
     assert (model.id, model.context_length) == (SMOL, 4096)
     assert server.client.models.retrieve("another/name") == model
-    assert server.http.get("/health").json() == {"status": "ready"}
+    assert server.http.get("/health").json()["status"] == "ready"
     assert "/v1/nothing" in server.http.get("/v1/nothing").json()["error"]["message"]
     route = server.http.get("/openapi.json").json()["paths"]["/v1/chat/completions"]["post"]
     assert "cache_salt" in route["requestBody"]["content"]["application/json"]["schema"]["properties"]

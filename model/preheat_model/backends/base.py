@@ -3,8 +3,10 @@
 import contextlib
 import math
 import mmap
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model import host
+from preheat_model.backends.devices import driver_version
 from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, dequantize, quantize
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for
 from preheat_model.config import ModelConfig
@@ -57,6 +60,8 @@ class Backend(ABC):
 
     max_step_tokens = 512
     max_logit_rows = 64
+    probe_length = 300
+    """The tokens of a sequence that is long enough to reach all of the back end's ways to attend."""
     is_asynchronous = False
     """Whether `run` returns before the device has finished. Then it reads the token id `~row` as `drawn[row]`."""
     drawn: Tensor
@@ -78,7 +83,40 @@ class Backend(ABC):
         self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
         self.word = torch.int64 if device.type == "mps" else torch.complex128
         """The device's widest type, in which pages are copied."""
+        self.obstacles: list[str] = []
+        """What stood in the way of a faster device or back end, each with its cure if it has one."""
         self._working_bytes = 0
+
+    @property
+    def uses_dependent_launch(self) -> bool:
+        return False
+
+    @property
+    def path(self) -> str:
+        """The name of this way to compute."""
+        return f"{self.name}+dependent-launch" if self.uses_dependent_launch else self.name
+
+    @property
+    def rounding(self) -> float:
+        """How coarsely it rounds between operations, where bfloat16 is 1."""
+        return torch.finfo(self.kv_dtype).eps / torch.finfo(torch.bfloat16).eps
+
+    @property
+    def step_sizes(self) -> Sequence[int]:
+        """Counts of tokens that between them reach every kernel or graph for small steps."""
+        return (1, 5)
+
+    def describe_stack(self) -> dict[str, str]:
+        """The hardware and the libraries that the results depend on."""
+        stack = {"Processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"}
+        if self.device.type == "cuda":
+            major, minor = torch.cuda.get_device_capability(self.device)
+            stack = {
+                "GPU": f"{self.describe_device()} (sm_{major}{minor})",
+                "Driver": driver_version(),
+                "CUDA": str(torch.version.cuda),
+            }
+        return stack | {"torch": str(torch.__version__)}
 
     def describe_device(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
@@ -89,16 +127,17 @@ class Backend(ABC):
     def bytes_per_weight(self) -> float:
         return INT8_BYTES_PER_WEIGHT if self.quantization == "int8" else self.dtype.itemsize
 
+    @cached_property
+    def has_own_memory(self) -> bool:
+        """A Jetson or a DGX Spark shares main memory with the host's programs, as a CPU does."""
+        return self.device.type == "cuda" and not torch.cuda.get_device_properties(self.device).is_integrated
+
     def free_bytes(self) -> int:
         """On a GPU, less what a step was measured to need."""
-        if self.device.type != "cuda":
-            return host.free_memory()
-        torch.cuda.empty_cache()
-        return max(torch.cuda.mem_get_info(self.device)[0] - self._working_bytes, 0)
-
-    def default_pool_bytes(self) -> int:
-        """Main memory is shared with other programs. A GPU is ours."""
-        return self.free_bytes() // (1 if self.device.type == "cuda" else 4)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(self.device)[0] if self.has_own_memory else host.free_memory()
+        return max(free - self._working_bytes, 0)
 
     def set_aside_memory_for(self, largest_step: Callable[[], None], max_context: int) -> None:
         """On a GPU, run the step on a pool of one page, and keep its peak out of `free_bytes`."""

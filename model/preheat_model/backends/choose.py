@@ -1,18 +1,22 @@
 """Picks the back end for a device."""
 
-import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
 
 from preheat_model import host
 from preheat_model.backends.base import Backend
+from preheat_model.backends.devices import find_device
 from preheat_model.backends.quantization import Quantization
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.config import ModelConfig
-from preheat_model.errors import LoadError, first_line
+from preheat_model.errors import first_line
 
-logger = logging.getLogger(__name__)
+
+class _NoKernelsError(Exception):
+    """The tuned kernels cannot run here. The message says why."""
 
 
 def choose_backend(
@@ -21,39 +25,79 @@ def choose_backend(
     *,
     threads: int | None = None,
     plain_torch: bool = False,
+    dependent_launch: bool = True,
     quantize: Literal["int8"] | None = None,
 ) -> Backend:
-    device = _find_device(device_name)
+    """The fastest that is allowed and can run here. Its `obstacles` say what stood in the way of a faster one."""
+    device, device_problem = find_device(device_name)
     quantization: Quantization = quantize or "none"
     threads = threads or host.usable_cores()
     torch.set_num_threads(threads)
-    # The tuned back ends are imported only when chosen: each brings a compiler with it.
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-        if torch.cuda.get_device_capability(device) < (8, 0):
-            logger.warning("This GPU predates Ampere and has no bfloat16, so it runs plain torch in float32.")
-            return TorchBackend(config, device, torch.float32, quantization)
-        if not (plain_torch or torch.version.hip):
-            from preheat_model.backends.cuda.backend import CudaBackend
-            from preheat_model.backends.cuda.gpu import start_triton
-
-            if (obstacle := start_triton()) is None:
-                return CudaBackend(config, device, torch.bfloat16, quantization)
-            logger.warning("Running on plain torch, which is slower: %s.", obstacle)
-    if device.type == "cpu" and not plain_torch:
-        from preheat_model.backends.cpu.backend import CpuBackend
-
-        obstacle = CpuBackend.obstacle(config)
-        if obstacle is None:
-            return CpuBackend(config, threads, quantization)
-        logger.warning("Running on plain torch, which is slower: %s.", obstacle)
-    return TorchBackend(config, device, torch.float32 if device.type == "cpu" else torch.bfloat16, quantization)
-
-
-def _find_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    backend: Backend = TorchBackend(config, device, _plain_dtype(device), quantization)
     try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise LoadError(f"Cannot use the device {name}: {first_line(error).partition('. ')[0]}.") from None
+        if device.type == "cuda" and not plain_torch:
+            backend = _cuda_backend(config, device, quantization, dependent_launch)
+        elif device.type == "cpu" and not plain_torch:
+            backend = _cpu_backend(config, threads, quantization)
+    except _NoKernelsError as obstacle:
+        backend.obstacles.append(str(obstacle))
+    if device_problem:
+        backend.obstacles.insert(0, device_problem)
+    return backend
+
+
+@contextmanager
+def host_threads(count: int | None) -> Iterator[None]:
+    """Lends torch the cores for a while. Beside the CPU kernels, it otherwise has one thread."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count or host.usable_cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
+
+
+def _plain_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu" or _predates_ampere(device):
+        return torch.float32
+    return torch.bfloat16
+
+
+def _predates_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+# The tuned back ends are imported only when chosen: each brings a compiler with it.
+
+
+def _cuda_backend(
+    config: ModelConfig, device: torch.device, quantization: Quantization, dependent_launch: bool
+) -> Backend:
+    if torch.version.hip:
+        raise _NoKernelsError("the CUDA kernels need an NVIDIA GPU")
+    if _predates_ampere(device):
+        raise _NoKernelsError("the CUDA kernels need bfloat16, which came with Ampere")
+    try:
+        from preheat_model.backends.cuda import gpu
+        from preheat_model.backends.cuda.backend import CudaBackend
+    except ImportError as error:
+        cure = "Install the version of it that torch asks for"
+        raise _NoKernelsError(f"the CUDA kernels need Triton 3.6 or later ({first_line(error)}). {cure}") from None
+    if obstacle := gpu.start_triton():
+        raise _NoKernelsError(obstacle)
+    launch_obstacle = gpu.dependent_launch_obstacle() if dependent_launch else None
+    gpu.allow_dependent_launch(dependent_launch and not launch_obstacle)
+    backend = CudaBackend(config, device, torch.bfloat16, quantization)
+    if launch_obstacle:
+        backend.obstacles.append(launch_obstacle)
+    return backend
+
+
+def _cpu_backend(config: ModelConfig, threads: int, quantization: Quantization) -> Backend:
+    from preheat_model.backends.cpu.backend import CpuBackend
+
+    if obstacle := CpuBackend.obstacle(config):
+        raise _NoKernelsError(obstacle)
+    return CpuBackend(config, threads, quantization)

@@ -19,7 +19,7 @@ from preheat_model.sampling.sampler import Group, Sampler, made_up_draw
 _MAX_FEEDS = 10
 _FEED_BYTES = 16  # for each row
 
-USUAL_PARAMS = [
+_USUAL = [
     SamplingParams(temperature=0),
     *(
         SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
@@ -99,8 +99,9 @@ class CudaSampler(Sampler):
         super().run_costliest(logits)
         self.record()
 
-    def record(self, examples: Sequence[SamplingParams] = USUAL_PARAMS) -> None:
-        cases = list(product(self.graph_sizes[::-1], examples))
+    def record(self, examples: Sequence[SamplingParams] = _USUAL) -> None:
+        self.recorded_params = list({params.plan: params for params in examples}.values())
+        cases = list(product(self.graph_sizes[::-1], self.recorded_params))
         for size, params in tqdm(cases, desc="Recording the sampler", leave=False, delay=1):
             self._graphs[params.plan, size] = self._record(params, size)
 

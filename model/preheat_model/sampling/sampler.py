@@ -99,6 +99,10 @@ class _Scores:
 
 
 class Sampler:
+    graph_sizes: tuple[int, ...] = ()
+    recorded_params: Sequence[SamplingParams] = ()
+    """One example of each plan that `replay` has graphs for."""
+
     def __init__(self, ops: DeviceArrays, max_rows: int) -> None:
         self._ops, self._results = ops, ops.upload(np.zeros((2, max_rows), np.int64))
         self._token_ids, self._peaks, self._chances = _split(self._results, ops.xp.float32)

@@ -48,8 +48,11 @@ def create_app(service: ChatService, rules: AccessRules, *, keep_alive_seconds: 
     @app.get("/health")
     async def health() -> Response:
         """200 while the model can answer, and 503 while it starts, restarts or stops."""
-        state = service.engine.state
-        return JSONResponse({"status": state}, 200 if state == "ready" else 503)
+        engine = service.engine
+        if engine.state != "ready":
+            return JSONResponse({"status": engine.state}, 503)
+        reason = "; ".join(engine.reasons_for_path) or None
+        return JSONResponse({"status": "ready", "path": engine.require_info().path, "reason": reason})
 
     @app.get("/metrics")
     async def metrics() -> Response:

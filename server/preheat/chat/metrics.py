@@ -13,6 +13,7 @@ from preheat.cache.prefix_cache import DEVICE, TIER_NAMES
 from preheat.chat.assessment import Assessment
 from preheat.chat.misses import HINTS
 from preheat.engine.client import Engine
+from preheat.engine.fallback import CAUSES
 from preheat.engine.messages import Counted
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -75,6 +76,7 @@ class Metrics(Collector):
             tokens.add_metric([kind], self._tokens[kind])
             costs.add_metric([kind], dollars(self._costs[kind]))
         yield from (tokens, costs)
+        yield from self._path_metrics()
 
         engine, load = self._engine, self._engine.load
         for name, meaning, value in (
@@ -82,7 +84,7 @@ class Metrics(Collector):
             ("pin_credit_dollars", "Refunds for pinned tokens that were computed again.", dollars(self._credited)),
             ("cache_hits", "Billed requests with any cached tokens.", self._num_hits),
             *((name, meaning, engine.counts[name]) for name, meaning in _WORKER_COUNTS.items()),
-            ("worker_restarts", "Workers that died.", engine.num_restarts),
+            ("worker_restarts", "Workers that died or hung.", engine.num_restarts),
         ):
             yield CounterMetricFamily(f"preheat_{name}", meaning, value)
         for name, meaning, value in (
@@ -99,3 +101,15 @@ class Metrics(Collector):
             ("cache_active_tokens", "Room in the pool that running choices hold.", load.active_tokens),
         ):
             yield GaugeMetricFamily(f"preheat_{name}", meaning, value)
+
+    def _path_metrics(self) -> Iterator[Metric]:
+        engine = self._engine
+        meaning = "The path that computes, and why no faster one does."
+        path = GaugeMetricFamily("preheat_path_info", meaning, labels=["path", "reason"])
+        if engine.info:
+            path.add_metric([engine.info.path, "; ".join(engine.reasons_for_path)], 1)
+        yield path
+        steps = GaugeMetricFamily("preheat_paths_given_up", "Faster paths that failed.", labels=["cause"])
+        for cause in CAUSES:
+            steps.add_metric([cause], sum(step.cause == cause for step in engine.fallback.steps))
+        yield steps

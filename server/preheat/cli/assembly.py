@@ -102,6 +102,7 @@ def worker_config(settings: Settings) -> WorkerConfig:
         device=settings.device,
         threads=settings.threads,
         plain_torch=settings.plain_torch,
+        dependent_launch=not settings.no_dependent_launch,
         random_weights=settings.random_weights,
         quantize=settings.quantize,
         speculates=not settings.no_speculation,

@@ -7,6 +7,7 @@ from pathlib import Path
 from preheat.billing.prices import Prices
 from preheat.cache.stores.leftovers import Leftovers
 from preheat.chat.service import ChatService
+from preheat.engine.client import Engine
 from preheat.sizes import format_bytes
 
 
@@ -28,7 +29,7 @@ def banner(
 Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights else ""} at {url}/v1
 
   Console   {url}/
-  Back end  {info.backend}, on {info.device}
+  Back end  {describe_path(service.engine)}
   Context   {context}
   Cache     {info.bytes_per_token:,} bytes per token; {", ".join(rooms)}
   Prompts   {_describe_storage(info.disk_folder, leftovers)}
@@ -39,6 +40,14 @@ Send this twice, and compare the `usage` of the replies:
 
   curl {shlex.quote(f"{url}/v1/chat/completions")}{key} -H 'Content-Type: application/json' -d {shlex.quote(question)}
 """
+
+
+def describe_path(engine: Engine) -> str:
+    info = engine.require_info()
+    weights = f" with {engine.config.quantize} weights" if engine.config.quantize else ""
+    lines = [f"{info.path}{weights}, on {info.device}; checked against float32"]
+    lines += (f"Slower than it could be, since {reason}." for reason in engine.reasons_for_path)
+    return "\n            ".join(lines)
 
 
 def describe_prices(prices: Prices) -> str:

@@ -1,25 +1,19 @@
 """`preheat calibrate`: what each kind of token costs on this hardware, as a price file."""
 
-import asyncio
-import contextlib
 import random
 import sys
-import time
 from array import array
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import uvloop
 
 from preheat.billing.prices import Prices, exact_dollars
-from preheat.cli.assembly import worker_config
 from preheat.cli.settings import Settings
+from preheat.cli.timing import supervised, time_jobs, timing_config
 from preheat.engine.client import Engine
-from preheat.engine.messages import Job, Prefilled, Token
 from preheat.errors import SettingsError
 from preheat.logs import configure_logging
-from preheat_model.sampling.params import SamplingParams
 
 _SECONDS_EACH, _REPLY_TOKENS = 3, 32
 
@@ -43,9 +37,8 @@ def calibrate(settings: Settings, hourly_cost: int, load: Load, file: Path) -> N
     if not file.parent.is_dir():
         raise SettingsError(f"There is no folder {file.parent}.")
     configure_logging()
-    config = worker_config(settings)
-    config = replace(config, speculates=False, cache=replace(config.cache, data_dir=None, disk_bytes=0, min_tokens=0))
-    rates, hardware = uvloop.run(_measure(Engine(config, max_jobs=load.num_streams), load))
+    engine = Engine(timing_config(settings), max_jobs=load.num_streams)
+    rates, hardware = uvloop.run(_measure(engine, load))
     prefill, cached, decode = (max(round(hourly_cost / 3600 / rate), 1) for rate in rates)
     # Computing a pinned token costs what any other does, and keeping it displaces only what is unpinned.
     prices = Prices(input=prefill, cached=min(cached, prefill), output=decode, short_pin=prefill, long_pin=prefill)
@@ -63,30 +56,22 @@ def calibrate(settings: Settings, hourly_cost: int, load: Load, file: Path) -> N
 
 
 async def _measure(engine: Engine, load: Load) -> tuple[Rates, str]:
-    await engine.spawn()
-    try:
-        info = await engine.wait_until_ready()
+    async with supervised(engine) as info:
         needed = load.prompt_tokens + 2 * _REPLY_TOKENS
         if needed > info.max_context or needed * load.num_streams > info.capacity_tokens["device"]:
             raise SettingsError(
                 "Those prompts do not fit into the context or the cache. Lower --prompt-tokens or --streams."
             )
-        supervisor = asyncio.create_task(engine.supervise())
-        try:
-            return await _rates(engine, load), f"{info.backend} ({info.device})"
-        finally:
-            supervisor.cancel()
-    finally:
-        await engine.stop()
+        return await _rates(engine, load), f"{info.path} ({info.device})"
 
 
 async def _rates(engine: Engine, load: Load) -> Rates:
     vocabulary = range(engine.config.model.vocab_size)
     prompts = [array("i", random.choices(vocabulary, k=load.prompt_tokens)) for _ in range(load.num_streams)]
-    await _seconds(engine, [array("i", reversed(prompts[0][:256]))], 2)  # the scheduler learns the device's pace
+    await time_jobs(engine, [array("i", reversed(prompts[0][:256]))], 2)  # the scheduler learns the device's pace
     print("Measuring prefill...", file=sys.stderr)
     prompt_tokens = load.prompt_tokens * load.num_streams
-    prefill = prompt_tokens / await _seconds(engine, prompts, 0)
+    prefill = prompt_tokens / await time_jobs(engine, prompts, 0)
     rates = []
     for name, num_tokens, counted in (
         ("cache reads", 0, prompt_tokens),
@@ -95,18 +80,6 @@ async def _rates(engine: Engine, load: Load) -> Rates:
         print(f"Measuring {name}...", file=sys.stderr)
         rounds: list[float] = []
         while sum(rounds) < _SECONDS_EACH:
-            rounds.append(await _seconds(engine, prompts, num_tokens))
+            rounds.append(await time_jobs(engine, prompts, num_tokens))
         rates.append(counted * len(rounds) / sum(rounds))
     return Rates(prefill, *rates)
-
-
-async def _seconds(engine: Engine, prompts: "list[array[int]]", max_tokens: int) -> float:
-    jobs = [Job(prompt=prompt, max_tokens=max_tokens, sampling=SamplingParams(temperature=0)) for prompt in prompts]
-    started_at, num_left = time.perf_counter(), len(jobs)
-    with contextlib.closing(engine.submit(*jobs)) as ticket:
-        while num_left:
-            events = await ticket.next_events()
-            num_left -= sum(
-                isinstance(each, Prefilled) or (isinstance(each, Token) and bool(each.finish_reason)) for each in events
-            )
-    return time.perf_counter() - started_at

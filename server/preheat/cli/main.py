@@ -19,6 +19,11 @@ from preheat.files import valid_text
 Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="A day in UTC, which counts too.")]
 Only = Annotated[str | None, typer.Option(help="Only this one's.", parser=valid_text, metavar="TEXT")]
 
+WORKER = (
+    "model", "config", "revision", "rope_scaling", "device", "threads", "quantize", "cache_device", "max_context",
+    "random_weights", "plain_torch", "no_dependent_launch",
+)  # fmt: skip
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -101,9 +106,17 @@ def usage(
 
 
 @app.command()
-@with_settings(
-    "model", "config", "revision", "rope_scaling", "device", "threads", "quantize", "cache_device", "random_weights"
-)
+@with_settings(*WORKER)
+def check(settings: Settings) -> None:
+    """Compare this machine's kernels with plain torch, and time them. Paste the report into a bug report."""
+    from preheat.cli.check import run_check
+
+    if not run_check(settings):
+        raise typer.Exit(1)
+
+
+@app.command()
+@with_settings(*WORKER)
 def calibrate(
     settings: Settings,
     hourly_cost: Annotated[str, typer.Option(metavar="USD", help="What this hardware costs for an hour.")],

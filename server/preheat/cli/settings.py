@@ -107,6 +107,7 @@ class Settings(BaseSettings):
     no_preheat: bool = Field(False, description="Do not use idle time to prepare for a conversation's next turn.")
     no_speculation: bool = Field(False, description="Do not guess ahead. The output is the same, only slower.")
     plain_torch: bool = Field(False, description="Use the slow reference back end instead of the tuned kernels.")
+    no_dependent_launch: bool = Field(False, description="Start no GPU kernel before the one ahead of it has ended.")
     random_weights: bool = Field(False, description="Make up the weights instead of loading them, for benchmarks.")
 
     def database(self) -> "Database":

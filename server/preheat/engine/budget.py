@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from preheat.engine.sequence import Sequence
+from preheat_model.batch import Chunk
 
 BUSY_STEP_SECONDS = 0.1  # while streams are waiting for their next token
 QUIET_STEP_SECONDS = 0.25  # otherwise: only new arrivals and hang-ups wait
@@ -24,6 +25,13 @@ class PrefillBudget:
     def seconds(self, start: int, num_tokens: int) -> float:
         """Infinite until a step has been measured."""
         return self.work(start, num_tokens) / self._work_per_second if self._work_per_second else math.inf
+
+    def step_seconds(self, chunks: list[Chunk], least_seconds: float) -> float:
+        """An estimate. Until a step has been measured, it goes by the time of the smallest."""
+        work = sum(self.work(chunk.start, chunk.stop - chunk.start) for chunk in chunks)
+        if not self._work_per_second:
+            return least_seconds * max(work / MIN_WORK, 1)
+        return max(work / self._work_per_second, least_seconds)
 
     def observe(self, work: float, seconds: float) -> None:
         """Learn from a step that spent its whole budget."""

@@ -11,10 +11,12 @@ from preheat.cache.stores.catalog import NewerFormatError
 from preheat.cache.stores.disk import DiskSettings, DiskStore
 from preheat.cache.stores.ram import RamStore
 from preheat.cache.tier import Post, Tier
+from preheat.engine.memory_claims import claim_memory
 from preheat.engine.messages import CacheConfig
 from preheat.sizes import format_bytes
 from preheat_model import host
 from preheat_model.backends.base import Backend
+from preheat_model.backends.devices import count_nvidia_gpus
 from preheat_model.backends.mover import KvMover
 from preheat_model.errors import LoadError, first_line
 
@@ -26,13 +28,17 @@ _MIN_PAGES = 4
 def count_pages(backend: Backend, pool_bytes: int | None, page_bytes: int) -> int:
     least = _MIN_PAGES * page_bytes
     if pool_bytes is None:
-        pool_bytes = backend.default_pool_bytes()
+        pool_bytes = backend.free_bytes()
+        if not backend.has_own_memory:
+            pool_bytes = min(pool_bytes, claim_memory(None))
         if pool_bytes < least:
             raise LoadError(f"Too little memory on {backend.device} is left for the cache. Use a smaller model.")
         return pool_bytes // page_bytes
     if pool_bytes < least:
         raise LoadError(f"--cache-device is too small: this model needs at least {format_bytes(least)}.")
     require_memory(pool_bytes, backend.free_bytes(), f"on {backend.device} for --cache-device")
+    if not backend.has_own_memory:
+        claim_memory(pool_bytes)
     return pool_bytes // page_bytes
 
 
@@ -46,9 +52,9 @@ def open_cache(config: CacheConfig, backend: Backend, num_pages: int, model_key:
     tiers: list[Tier] = []
     cache = PrefixCache(PagePool(num_pages, index), tiers, expiry_seconds=config.expiry_seconds)
 
-    ram_bytes = config.ram_bytes
-    if ram_bytes is None:
-        ram_bytes = host.free_memory() // 4 if backend.device.type == "cuda" else 0
+    ram_bytes = config.ram_bytes or 0
+    if backend.has_own_memory:
+        ram_bytes = claim_memory(config.ram_bytes, num_gpus=count_nvidia_gpus())
     if ram_bytes >= mover.page_bytes:
         require_memory(ram_bytes, host.free_memory(), "for --cache-ram")
         tiers.append(Tier(RamStore(ram_bytes, mover), index, mover, post, math.inf))

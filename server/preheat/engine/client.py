@@ -1,17 +1,15 @@
-"""The API process's handle on the worker: it submits jobs, routes their events, and restarts a dead worker."""
+"""The API process's handle on the worker: it submits jobs, routes their events, and replaces a failed worker."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
-import pickle
-import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, Literal
 
+from preheat.engine.fallback import Fallback
 from preheat.engine.messages import (
-    EXIT_SECONDS,
-    HEADER_BYTES,
     Answer,
     Ask,
     Cancel,
@@ -24,13 +22,15 @@ from preheat.engine.messages import (
     Question,
     Ready,
     Report,
+    Starting,
     Submit,
     Withdraw,
     WorkerConfig,
-    frame,
 )
+from preheat.engine.process import Ending, WorkerProcess
 from preheat.errors import ComputeError, RateLimitError, RequestError, UnavailableError
-from preheat_model.errors import LoadError
+from preheat_model.check.comparison import Comparison
+from preheat_model.errors import LoadError, MismatchError
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,9 @@ class Ticket:
 class Engine:
     def __init__(self, config: WorkerConfig, *, max_jobs: int) -> None:
         self.config, self._max_jobs = config, max_jobs
-        self._process: asyncio.subprocess.Process | None = None
+        self.fallback = Fallback(config)
+        self._worker: WorkerProcess | None = None
+        self._started: Starting | None = None
         self._tickets: dict[int, Ticket] = {}
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count()
@@ -156,33 +158,48 @@ class Engine:
 
     async def spawn(self) -> None:
         """Start a worker. It loads the model while the caller does other things."""
-        pipe = asyncio.subprocess.PIPE
-        command = [sys.executable, "-P", "-m", "preheat.engine.worker"]  # -P: import nothing from the current folder
-        self._process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=1 << 20)
-        self._send(self.config)
+        self._started = None
+        self._worker = await WorkerProcess.spawn(self.fallback.config)
 
-    async def wait_until_ready(self) -> Ready:
-        message = await self._receive()
-        if not isinstance(message, Ready):
-            status = await self._reap()
-            hint = " It may have run out of memory." if status == -9 else ""
-            raise message or LoadError(f"The worker exited with status {status} while loading the model.{hint}")
-        self.info, self.state = message, "ready"
+    async def wait_until_ready(self, on_progress: Callable[[Starting | Comparison], None] = lambda _: None) -> Ready:
+        """A worker that fails its check, crashes or hangs is followed by one on the next path."""
+        while not isinstance(message := await self._receive_start(on_progress), Ready):
+            ending = await self._end_worker()
+            if isinstance(message, MismatchError):
+                ending = Ending("mismatch", str(message))
+            elif message:
+                raise message
+            if not self._step_down(ending, had_served=False):
+                hint = " It may have run out of memory." if ending.kind == "killed" else ""
+                raise LoadError(f"The worker {ending.description} while loading the model.{hint}")
+            await self.spawn()
+        self.info = message
+        self.state = "ready"
         return message
 
     async def supervise(self) -> None:
-        """Route events and replace a worker that dies, until cancelled."""
+        """Route events and replace a worker that dies or hangs, until cancelled."""
         while True:
-            while message := await self._receive():
+            assert self._worker
+            while (message := await self._worker.receive()) is not None:
                 if isinstance(message, Report):
                     self._route(message)
                 else:
                     self._answer(message)
             self.state, self.load = "restarting", Load()
             self.fail_all("The worker stopped and is being restarted. Try again.")
-            logger.error("The worker exited with status %s. Restarting it.", await self._reap())
+            ending = await self._end_worker()
+            logger.error("The worker %s. Restarting it.", ending.description)
             self.num_restarts += 1
+            if self._step_down(ending, had_served=True) and self.info:
+                with contextlib.suppress(OSError):  # so that this path is checked anew at its next start
+                    self.info.record_of_pass.unlink()
             await self._restart()
+
+    @property
+    def reasons_for_path(self) -> list[str]:
+        """Why no faster path is in use. There are none on the fastest that was asked for."""
+        return [*(step.reason for step in self.fallback.steps), *(self.info.obstacles if self.info else ())]
 
     def fail_all(self, reason: str) -> None:
         for ticket in list(self._tickets.values()):
@@ -194,7 +211,28 @@ class Engine:
 
     async def stop(self) -> None:
         self.state = "stopping"
-        await self._reap()
+        if self._worker:
+            await self._end_worker()
+
+    async def _receive_start(self, on_progress: Callable[[Starting | Comparison], None]) -> Any:
+        assert self._worker
+        while isinstance(message := await self._worker.receive(), Starting | Comparison):
+            if isinstance(message, Starting):
+                self._started = message
+            on_progress(message)
+        return message
+
+    async def _end_worker(self) -> Ending:
+        assert self._worker
+        ending = await self._worker.end()
+        self._worker = None
+        return ending
+
+    def _step_down(self, ending: Ending, *, had_served: bool) -> bool:
+        if step := self.fallback.after(ending, self._started, had_served=had_served):
+            lower = "on plain torch" if self.fallback.config.plain_torch else "without dependent launch"
+            logger.error("Going on %s, since %s. `preheat check` prints a report.", lower, step.reason)
+        return step is not None
 
     async def _restart(self) -> None:
         for attempt in itertools.count():
@@ -203,9 +241,11 @@ class Engine:
                 await self.wait_until_ready()
             except (LoadError, OSError) as error:
                 logger.error("The restart failed: %s", error)
+                if self.fallback.step_back_up():
+                    logger.error("Returning to the path that served before.")
                 await asyncio.sleep(min(2**attempt, _MAX_RESTART_DELAY_SECONDS))
             else:
-                logger.info("The worker is back.")
+                logger.info("The worker is back, on the %s path.", self.require_info().path)
                 return
 
     def _route(self, report: Report) -> None:
@@ -220,31 +260,8 @@ class Engine:
             answer.set_result(message.value)
 
     def _send(self, message: object) -> None:
-        if self._process and self._process.stdin and not self._process.stdin.is_closing():
-            self._process.stdin.write(frame(message))
-
-    async def _receive(self) -> Any:
-        """None once the worker has gone."""
-        assert self._process
-        assert self._process.stdout
-        read = self._process.stdout.readexactly
-        try:
-            return pickle.loads(await read(int.from_bytes(await read(HEADER_BYTES))))
-        except asyncio.IncompleteReadError:
-            return None
-
-    async def _reap(self) -> int | None:
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        assert process.stdin
-        process.stdin.close()
-        try:
-            return await asyncio.wait_for(process.wait(), EXIT_SECONDS + 5)
-        except TimeoutError:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            return await process.wait()
+        if self._worker:
+            self._worker.send(message)
 
 
 def _error_of(failure: Failed) -> RequestError:

@@ -1,30 +1,49 @@
 """Brings the model up in the worker: weights, the KV pool, kernels, and a scheduler to match."""
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tqdm import tqdm
 
 from preheat.cache.keys import digest_fields
 from preheat.cache.prefix_cache import DEVICE, TIER_NAMES
 from preheat.cache.stores.disk import DiskStore
 from preheat.cache.tier import Post
+from preheat.engine import self_check
 from preheat.engine.budget import PrefillBudget
 from preheat.engine.cache_setup import count_pages, open_cache, require_memory
 from preheat.engine.drafts.drafter import Drafter
-from preheat.engine.messages import Ready, WorkerConfig
+from preheat.engine.heartbeat import watching_progress
+from preheat.engine.messages import Deadline, Ready, Starting, WorkerConfig
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Limits, Scheduler
 from preheat_model.backends.base import Backend
-from preheat_model.backends.choose import choose_backend
+from preheat_model.backends.choose import choose_backend, host_threads
 from preheat_model.batch import PAGE_SIZE
+from preheat_model.check.comparison import Comparison
+from preheat_model.check.probe import Probe
+from preheat_model.check.steps import Extent
 from preheat_model.decoder import Decoder
+from preheat_model.errors import MismatchError
 from preheat_model.sampling.grammar import GrammarCompiler
 from preheat_model.weights import RandomWeights, StoredWeights, Weights
 
+Tell = Callable[[Starting | Deadline | Comparison], None]
 
-def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
+
+def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple[Runner, Scheduler, Ready]:
+    """No tier of the cache is opened before the back end has passed its check."""
     model = config.model
     backend = choose_backend(
-        model, config.device, threads=config.threads, plain_torch=config.plain_torch, quantize=config.quantize
+        model,
+        config.device,
+        threads=config.threads,
+        plain_torch=config.plain_torch,
+        dependent_launch=config.dependent_launch,
+        quantize=config.quantize,
     )
+    tell(Starting(backend.path, backend.uses_dependent_launch, backend.describe_stack(), backend.obstacles))
     weights: Weights = RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint)
     weight_bytes = int(model.num_parameters * backend.bytes_per_weight)
     require_memory(weight_bytes, backend.free_bytes(), f"on {backend.device} for the model's weights")
@@ -32,16 +51,26 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
         weights_digest = background.submit(weights.digest)
         grammars = background.submit(GrammarCompiler, config.checkpoint, model.vocab_size)
         decoder = Decoder(model, weights, backend)
+    key = model_key(backend, weights_digest.result())
 
-    runner = Runner(decoder, grammars.result())
-    backend.set_aside_memory_for(runner.run_costliest, config.max_context)
-    bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
-    num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
-    max_context = min(config.max_context, num_pages * PAGE_SIZE)
-    backend.allocate(num_pages, max_context)
-    runner.warm_up()
+    with watching_progress(tell, weight_bytes):
+        runner = Runner(decoder, grammars.result())
+        backend.set_aside_memory_for(runner.run_costliest, config.max_context)
+        bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
+        num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
+        max_context = min(config.max_context, num_pages * PAGE_SIZE)
+        extent = Extent.fitting(backend, num_pages, max_context)
+        record = self_check.record_of_pass(backend, key, extent)
+        probe = None
+        if config.always_checks or not record.exists():
+            with host_threads(config.threads):
+                probe = Probe(backend, weights, extent.num_tokens)
+        backend.allocate(num_pages, max_context)
+        runner.warm_up()
+        if probe:
+            _require_agreement(self_check.compare_all(decoder, runner.sampler, probe, extent, num_pages), record, tell)
 
-    cache = open_cache(config.cache, backend, num_pages, model_key(backend, weights_digest.result()), post)
+    cache = open_cache(config.cache, backend, num_pages, key, post)
     limits = Limits(backend.max_logit_rows, backend.max_step_tokens, config.cache.min_tokens)
     scheduler = Scheduler(
         cache, PrefillBudget(model.attention_break_even), limits, Drafter() if config.speculates else None
@@ -50,8 +79,10 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
         dict.fromkeys(TIER_NAMES, 0) | {DEVICE: num_pages} | {t.name: t.store.capacity_pages for t in cache.tiers}
     )
     ready = Ready(
-        backend=backend.name + f" with {config.quantize} weights" * bool(config.quantize),
+        path=backend.path,
         device=backend.describe_device(),
+        obstacles=backend.obstacles,
+        record_of_pass=record,
         max_context=max_context,
         bytes_per_token=bytes_per_token,
         capacity_tokens={name: pages * PAGE_SIZE for name, pages in capacity.items()},
@@ -60,13 +91,27 @@ def load(config: WorkerConfig, post: Post) -> tuple[Runner, Scheduler, Ready]:
     return runner, scheduler, ready
 
 
+def _require_agreement(comparisons: Iterator[Comparison], record: Path, tell: Tell) -> None:
+    failures = []
+    for comparison in tqdm(comparisons, desc="Checking against plain torch", unit=" parts", leave=False, delay=1):
+        tell(comparison)
+        if not comparison.passed:
+            failures.append(comparison)
+    self_check.remember(record, has_passed=not failures)
+    if failures:
+        raise MismatchError(f"failed its check ({failures[0].name}: {failures[0].detail})")
+
+
 def model_key(backend: Backend, weights_digest: bytes) -> bytes:
-    return digest_fields(
-        weights=weights_digest,
-        config=repr(backend.config),
-        quantization=backend.quantization,
-        dtype=str(backend.dtype),
-        kv_layout=f"{backend.kv_dtype} in pages of {PAGE_SIZE}",
-        backend=f"{backend.name} on {backend.device.type}",
-        numerics=str(backend.numerics_version),
-    )
+    fields = {
+        "config": repr(backend.config),
+        "quantization": backend.quantization,
+        "dtype": str(backend.dtype),
+        "kv_layout": f"{backend.kv_dtype} in pages of {PAGE_SIZE}",
+        "backend": f"{backend.path} on {backend.device.type}",
+        "numerics": str(backend.numerics_version),
+    }
+    # The CPU kernels are all our own. On other paths, an upgrade of the stack must leave a faulty one's KV behind.
+    if backend.path != "cpu":
+        fields["stack"] = repr(backend.describe_stack())
+    return digest_fields(weights=weights_digest, **fields)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from preheat.engine.heartbeat import IDLE_REPORT_SECONDS
 from preheat.engine.messages import (
     EXIT_SECONDS,
     Answer,
@@ -18,6 +19,7 @@ from preheat.engine.messages import (
     Failed,
     Job,
     LookUp,
+    MeasureMemory,
     MeasureUse,
     Pin,
     Report,
@@ -39,8 +41,14 @@ _EXPIRE_SECONDS = 3600
 
 class StepLoop:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, inbox: Inbox, send: Callable[[Report | Answer], None]
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        inbox: Inbox,
+        send: Callable[[Report | Answer], None],
+        before_step: Callable[[Step], None] = lambda _: None,
     ) -> None:
+        self._before_step = before_step
         self._scheduler, self._cache, self._runner = scheduler, scheduler.cache, runner
         self._inbox, self._send = inbox, send
         self._in_flight: tuple[Step, Samples] | None = None
@@ -48,7 +56,7 @@ class StepLoop:
 
     def serve(self) -> None:
         has_work, expire_at = False, time.monotonic() + _EXPIRE_SECONDS
-        while self.take_messages(wait_seconds=0 if has_work else _EXPIRE_SECONDS):
+        while self.take_messages(wait_seconds=0 if has_work else IDLE_REPORT_SECONDS):
             has_work = self.turn()
             if time.monotonic() > expire_at:
                 self._cache.expire()
@@ -86,7 +94,10 @@ class StepLoop:
         step = self._scheduler.plan()
         self._runner.copy_pages(self._cache.pool.take_copies())
         self._scheduler.admission.start_loads()
-        return (step, self._runner.launch(step)) if step else None
+        if step is None:
+            return None
+        self._before_step(step)
+        return step, self._runner.launch(step)
 
     def _obey(self, message: Command | Callable[[], None]) -> None:
         match message:
@@ -101,6 +112,8 @@ class StepLoop:
                 self._send(Answer(question_id, self._scheduler.admission.preview(scope.owner, prompt)))
             case Ask(question_id, MeasureUse(tenant)):
                 self._send(Answer(question_id, self._cache.use_of(tenant)))
+            case Ask(question_id, MeasureMemory(num_threads)):
+                self._send(Answer(question_id, self._runner.measure_memory(num_threads)))
             case Ask(question_id, Withdraw(job_id)):
                 answer = Answer(question_id, self._scheduler.withdraw(job_id))
                 self._send(self._scheduler.take_report())

@@ -19,6 +19,8 @@ from preheat_model.sampling.params import Logprobs, SamplingParams
 HEADER_BYTES = 8
 EXIT_SECONDS = 20
 """How long a worker whose input has closed may take to write its cache to disk."""
+KERNEL_FAILURE = 70
+"""The exit status of a worker that ends with an error in its back end."""
 FinishReason = Literal["stop", "length"]
 Counted = Literal["computed_tokens", "preheated_tokens", "drafted_tokens", "accepted_draft_tokens", "preemptions"]
 
@@ -52,6 +54,9 @@ class WorkerConfig:
     device: str = "auto"
     threads: int | None = None
     plain_torch: bool = False
+    dependent_launch: bool = True
+    always_checks: bool = False
+    """Whether to compare with plain torch even if an earlier start has passed."""
     random_weights: bool = False
     quantize: Literal["int8"] | None = None
     speculates: bool = True
@@ -127,13 +132,26 @@ class Erase(NamedTuple):
     selection: Selection
 
 
+class MeasureMemory(NamedTuple):
+    """Answered with a `MemoryLimit`."""
+
+    num_threads: int | None
+
+
+class MemoryLimit(NamedTuple):
+    read_rate: float
+    """The device's, in bytes a second."""
+    weight_bytes: int
+    """What one step reads of the weights."""
+
+
 class Withdraw(NamedTuple):
     """Cancels a job. Answered with how many of its tokens have KV, or with None if it had ended."""
 
     job_id: int
 
 
-Question = LookUp | MeasureUse | Erase | Withdraw
+Question = LookUp | MeasureUse | MeasureMemory | Erase | Withdraw
 
 
 class Ask(NamedTuple):
@@ -144,7 +162,21 @@ class Ask(NamedTuple):
 Command = Submit | Cancel | Pin | Ask
 
 
-# From the worker: a Ready or a LoadError, then one Report for each step, and an Answer for each Ask.
+# From the worker: a Starting, the check's Comparisons, and a Ready or a LoadError. Then one Report for each step,
+# and an Answer for each Ask. A Deadline may come at any time.
+
+
+class Deadline(NamedTuple):
+    seconds: float
+    """From now on, a silence this long means that the worker hangs."""
+
+
+class Starting(NamedTuple):
+    path: str
+    uses_dependent_launch: bool
+    stack: dict[str, str]
+    obstacles: list[str]
+    """Why no faster device or path was chosen."""
 
 
 class Answer(NamedTuple):
@@ -154,8 +186,10 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Ready:
-    backend: str
+    path: str
     device: str
+    obstacles: list[str]
+    record_of_pass: Path
     max_context: int
     bytes_per_token: int
     capacity_tokens: dict[str, int]

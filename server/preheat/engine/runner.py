@@ -1,5 +1,6 @@
 """Runs a planned step on the device."""
 
+import time
 from array import array
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,33 +8,51 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from preheat.engine.messages import Job
+from preheat.engine.messages import Job, MemoryLimit
 from preheat.engine.step import Step
+from preheat_model.backends.choose import host_threads
 from preheat_model.batch import Batch, Chunk
+from preheat_model.check.bandwidth import measure_read_rate
 from preheat_model.decoder import Decoder
 from preheat_model.sampling.choose import choose_sampler
 from preheat_model.sampling.grammar import GrammarCompiler, Mask, Matcher
 from preheat_model.sampling.params import Draw, SamplingParams
 from preheat_model.sampling.sampler import Samples, made_up_draw
 
+_MEASURED_BYTES = 448 << 20  # which fits into the memory that a GPU keeps spare
+
 
 class Runner:
     def __init__(self, decoder: Decoder, grammars: GrammarCompiler) -> None:
-        self._decoder, self._grammars, self._sampler = decoder, grammars, choose_sampler(decoder.backend)
-        decoder.backend.drawn = self._sampler.drawn
+        self._decoder = decoder
+        self._grammars = grammars
+        self.sampler = choose_sampler(decoder.backend)
+        self.least_step_seconds = 0.0
+        """What a step of one token took in the warm-up."""
+        decoder.backend.drawn = self.sampler.drawn
         self._compiler, self._masker = ThreadPoolExecutor(2, "grammar"), ThreadPoolExecutor(1, "masks")
         self._grammars_in_use = WeakValueDictionary[Hashable, Future[Matcher]]()
         self.is_asynchronous, self.copy_pages = decoder.backend.is_asynchronous, decoder.backend.copy_pages
 
     def run_costliest(self) -> None:
         """Run the step that takes the most memory."""
-        self._sampler.run_costliest(self._decoder.run_costliest())
+        self.sampler.run_costliest(self._decoder.run_costliest())
 
     def warm_up(self) -> None:
         """Behind the scheduler's back, so that nothing is published."""
         self._decoder.warm_up()
         draw = made_up_draw(SamplingParams(top_p=0.9, repetition_penalty=1.1, top_logprobs=1))
+        started_at = time.perf_counter()
         self.launch(Step([], [Chunk(0, 1, [0])], [draw], array("i", [0]))).read()
+        self.least_step_seconds = time.perf_counter() - started_at
+
+    def measure_memory(self, num_threads: int | None) -> MemoryLimit:
+        backend = self._decoder.backend
+        config = backend.config
+        num_read = config.num_layers * config.layer_parameters + config.vocab_size * config.hidden_size
+        with host_threads(num_threads):
+            read_rate = measure_read_rate(backend.device, _MEASURED_BYTES)
+        return MemoryLimit(read_rate, int(num_read * backend.bytes_per_weight))
 
     def compile_grammar(self, job: Job) -> Future[Matcher]:
         """Once for all of a scope's live jobs that have it."""
@@ -48,7 +67,7 @@ class Runner:
         batch = Batch.of(step.chunks)
         masking = self._masker.submit(_masks, step.draws) if any(draw.matcher for draw in step.draws) else None
         logits = self._decoder.forward(batch, np.array(step.token_ids, np.int64))
-        return self._sampler.sample(logits, step.draws, masking.result() if masking else {})
+        return self.sampler.sample(logits, step.draws, masking.result() if masking else {})
 
 
 def _masks(draws: list[Draw]) -> dict[int, Mask]:

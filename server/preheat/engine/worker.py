@@ -1,6 +1,7 @@
 """The worker process. It talks on its standard input and output, and exits when the input closes."""
 
 import contextlib
+import faulthandler
 import gc
 import os
 import pickle
@@ -12,21 +13,27 @@ import traceback
 from queue import SimpleQueue
 from typing import Any
 
-from preheat.engine.messages import EXIT_SECONDS, HEADER_BYTES, frame
+from preheat.engine.messages import EXIT_SECONDS, HEADER_BYTES, KERNEL_FAILURE, frame
 from preheat.logs import configure_logging
 from preheat_model.errors import LoadError, first_line
+
+_KERNEL_MODULES = ("preheat_model.decoder", "preheat_model.backends.")
 
 
 def main() -> None:
     # Ctrl-C and service managers signal both processes. The API process decides when the work is done.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a library that prints must not corrupt the messages
     configure_logging()
+    faulthandler.enable()  # so that a crash leaves its place in the log
+    # Torch would hand some of its own operations to Triton, which plain torch must be able to do without.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    output_lock = threading.Lock()
 
     def send(message: object) -> None:
-        with contextlib.suppress(BrokenPipeError):  # the parent has died, which the input will tell
+        with output_lock, contextlib.suppress(BrokenPipeError):  # the parent has died, which the input will tell
             output.write(frame(message))
             output.flush()
 
@@ -37,12 +44,13 @@ def main() -> None:
     # Only now, so that a parent's death is noticed during these slow imports too.
     import torch
 
+    from preheat.engine.heartbeat import StepDeadline
     from preheat.engine.loading import load
     from preheat.engine.loop import StepLoop
 
     with torch.inference_mode():
         try:
-            runner, scheduler, ready = load(inbox.get(), inbox.put)
+            runner, scheduler, ready = load(inbox.get(), inbox.put, send)
         except LoadError as error:
             send(error)
         except (torch.OutOfMemoryError, MemoryError) as error:
@@ -51,7 +59,18 @@ def main() -> None:
             gc.freeze()  # or every full collection would walk torch's objects in the middle of a stream
             send(ready)
             is_serving.set()
-            StepLoop(scheduler, runner, inbox, send).serve()
+            deadline = StepDeadline(send, scheduler.budget, runner.least_step_seconds)
+            StepLoop(scheduler, runner, inbox, send, deadline.expect).serve()
+
+
+def _is_kernel_failure(error: BaseException) -> bool:
+    """A GPU reports its faults later, wherever the host next waits for it."""
+    import torch
+
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return False
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, torch.AcceleratorError) or any(module.startswith(_KERNEL_MODULES) for module in modules)
 
 
 def _read_until_closed(inbox: SimpleQueue[Any], is_serving: threading.Event) -> None:
@@ -68,7 +87,7 @@ def _read_until_closed(inbox: SimpleQueue[Any], is_serving: threading.Event) -> 
 if __name__ == "__main__":
     try:
         main()
-    except BaseException:
+    except BaseException as error:
         traceback.print_exc()
-        os._exit(1)
+        os._exit(KERNEL_FAILURE if _is_kernel_failure(error) else 1)
     os._exit(0)  # without waiting for any thread

@@ -1,24 +1,28 @@
 """Records the decoder's operations once, as instructions, and replays them for every batch."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
-from preheat_model.backends.cpu import attention, dense, int8, packing, planning
+from preheat_model.backends.cpu import attention, dense, dots, int8, packing, planning
 from preheat_model.backends.cpu.arena import Arena, return_freed_memory
-from preheat_model.backends.cpu.compiling import CPU_FEATURES, announce_compiling
+from preheat_model.backends.cpu.compiling import CPU_FEATURES, CPU_NAME, announce_compiling
 from preheat_model.backends.cpu.crew import Crew
 from preheat_model.backends.cpu.program import INSTRUCTION, MODEL, Op
+from preheat_model.backends.cpu.tiles import MAX_ROWS
 from preheat_model.backends.cpu.vectors import LANES
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Indices
 from preheat_model.config import ModelConfig
+
+_KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
 
 
 class CpuBackend(Backend):
@@ -46,6 +50,20 @@ class CpuBackend(Backend):
 
     def describe_device(self) -> str:
         return f"{self._num_threads} thread{'s' * (self._num_threads > 1)}"
+
+    def describe_stack(self) -> dict[str, str]:
+        features = [name for name in _KERNEL_FEATURES if f"+{name}" in CPU_FEATURES]
+        return super().describe_stack() | {"Processor": " ".join([CPU_NAME, *features]), "Numba": numba.__version__}
+
+    @property
+    def rounding(self) -> float:
+        """With int8 weights, a projection's inputs are rounded too."""
+        return super().rounding * (4 if self.quantization == "int8" else 1)
+
+    @property
+    def step_sizes(self) -> Sequence[int]:
+        """Each count of rows up to a tile's height has its own machine code."""
+        return range(1, max(MAX_ROWS, dots.MAX_INT8_ROWS) + 2)
 
     @property
     def bytes_per_weight(self) -> float:

@@ -1,16 +1,17 @@
 """Chooses kernels by the size of the step, and replays every step that fits into one of its CUDA graphs."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 from tqdm import tqdm
 
 from preheat_model.backends.base import Backend, HeadNorms, Matrix
-from preheat_model.backends.cuda import dense, fused, rotation, weights
+from preheat_model.backends.cuda import dense, fused, gpu, rotation, weights
 from preheat_model.backends.cuda.attention import PagedAttention
 from preheat_model.backends.cuda.fused import Projection
 from preheat_model.backends.cuda.graphs import Recorder
@@ -28,6 +29,7 @@ class CudaBackend(Backend):
     max_step_tokens = 8192
     max_logit_rows = 256
     is_asynchronous = True
+    probe_length = 2560  # long enough for cuDNN, and for a step that no graph holds
     graph_sizes: tuple[int, ...] = (1, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
     def __init__(
@@ -40,6 +42,17 @@ class CudaBackend(Backend):
         self._paged, self._dense = PagedAttention(config, device, dtype), DenseAttention(config)
         self._graphs: list[tuple[Layout, Callable[[], None]]] = []
         self._runs: list[Run] = []
+
+    @property
+    def uses_dependent_launch(self) -> bool:
+        return gpu.uses_dependent_launch()
+
+    @property
+    def step_sizes(self) -> Sequence[int]:
+        return self.graph_sizes
+
+    def describe_stack(self) -> dict[str, str]:
+        return super().describe_stack() | {"Triton": triton.__version__}
 
     def allocate(self, num_pages: int, max_context: int) -> None:
         super().allocate(num_pages + 1, max_context)

@@ -7,7 +7,6 @@ and reads only what no kernel of this step writes: weights, the step's inputs, a
 
 import contextlib
 import os
-import subprocess
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,11 +26,30 @@ class Gpu(NamedTuple):
     overlaps_kernels: bool
 
 
+_allows_dependent_launch = True
+
+
 @cache
 def current() -> Gpu:
     """A process uses one GPU."""
     facts: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Gpu(facts.multi_processor_count, facts.shared_memory_per_block_optin, facts.major >= 9)
+
+
+def allow_dependent_launch(is_allowed: bool) -> None:
+    """Call it before any kernel is launched."""
+    global _allows_dependent_launch
+    _allows_dependent_launch = is_allowed
+
+
+def uses_dependent_launch() -> bool:
+    return _allows_dependent_launch and current().overlaps_kernels
+
+
+def dependent_launch_obstacle() -> str | None:
+    if torch.cuda.get_device_capability() >= (10, 0) and torch.__version__ < "2.12":
+        return "on Blackwell, the cuBLAS of torch 2.11 is wrong beside dependent launch. Upgrade torch"
+    return None
 
 
 def start_triton() -> str | None:
@@ -42,14 +60,16 @@ def start_triton() -> str | None:
             os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
     try:
         triton.runtime.driver.active.get_current_target()
-    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        return f"Triton needs a C compiler, Python's headers and a folder to write to ({first_line(error)})"
+    except Exception as error:  # Triton reports what it lacks through assertions, among others
+        if isinstance(error, AssertionError) and "libcuda" in str(error):
+            return "Triton cannot find libcuda.so.1. Name its folder in TRITON_LIBCUDA_PATH"
+        return f"Triton cannot start ({first_line(error)}). Give it a C compiler, Python's headers and a cache folder"
     return None
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
     """For a kernel that waits by itself. Its last parameter is `overlaps`."""
-    overlaps = current().overlaps_kernels
+    overlaps = uses_dependent_launch()
     kernel[grid](*arguments, overlaps, launch_pdl=overlaps, **options)
 
 

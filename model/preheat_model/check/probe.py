@@ -1,0 +1,107 @@
+"""One made-up sequence, and the logits that plain torch computes for it in float32."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from preheat_model.backends.base import Backend, Matrix
+from preheat_model.backends.quantization import quantize
+from preheat_model.backends.reference import TorchBackend
+from preheat_model.batch import PAGE_SIZE, Batch, Chunk, pages_for
+from preheat_model.decoder import Decoder, Layer
+from preheat_model.weights import Weights
+
+_NUM_SPREAD_POSITIONS = 56
+_EDGE_POSITIONS = (0, 1, 2, PAGE_SIZE - 1, PAGE_SIZE)
+_COMMON_TOKENS = range(1000, 4000)  # a model has barely learnt the rarest, and there rounding can change everything
+_LEAST_LIMIT = 0.03
+_ROUNDING_MARGIN = 4
+_LARGEST_ERROR = 1e30
+
+
+class _StreamingBackend(TorchBackend):
+    """Leaves the weights as the checkpoint has them, so that the model is never in memory twice."""
+
+    def _load_weight(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.quantization == "int8":
+            return quantize(weight.to(self.device))
+        return weight, None
+
+    def _project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
+        """In float32 even between 16-bit operations, as a GPU's products are. A CPU is far slower in 16 bits."""
+        return super()._project(inputs.float(), matrix).to(self.dtype)
+
+
+class _StreamingDecoder(Decoder):
+    """Reads each layer as the pass reaches it, and so is good for one pass."""
+
+    def _load_layers(self) -> Iterable[Layer]:
+        return map(self._layer, range(self.config.num_layers))
+
+
+class Deviation(NamedTuple):
+    """Both are in standard deviations of a row of logits."""
+
+    error: float
+    limit: float
+
+    @property
+    def share_of_limit(self) -> float:
+        return self.error / self.limit
+
+
+class Probe:
+    def __init__(self, backend: Backend, weights: Weights, length: int) -> None:
+        """Make it before the KV pool takes the device's memory."""
+        self._backend = backend
+        self._weights = weights
+        vocab_size = backend.config.vocab_size
+        common = _COMMON_TOKENS if vocab_size >= _COMMON_TOKENS.stop else range(vocab_size)
+        self.token_ids = np.random.default_rng(0).integers(common.start, common.stop, size=length)
+        spread = np.linspace(0, length - 1, _NUM_SPREAD_POSITIONS).astype(int).tolist()
+        self.positions: list[int] = sorted({*spread, *(edge for edge in _EDGE_POSITIONS if edge < length)})
+        """Those whose logits are known."""
+        self._expected = self._plain_logits(torch.float32)
+        self._limits = np.full(len(self.positions), _LEAST_LIMIT)
+        self._allows_for_rounding = False
+        if backend.rounding >= 1:
+            self._allow_for_rounding()
+
+    def deviation(self, logits: Tensor, positions: Sequence[int]) -> Deviation:
+        """That of the logit that is furthest off, for its position's limit."""
+        rows = [self.positions.index(position) for position in positions]
+        errors = self._errors(logits, rows)
+        if (errors > self._limits[rows]).any() and not self._allows_for_rounding:
+            self._allow_for_rounding()  # a finer back end seldom needs this second pass
+        worst = (errors / self._limits[rows]).argmax()
+        return Deviation(float(errors[worst]), float(self._limits[rows[worst]]))
+
+    def _allow_for_rounding(self) -> None:
+        """What rounding does to the logits depends on the model, and differs tenfold from position to position."""
+        errors = self._errors(self._plain_logits(torch.bfloat16), range(len(self.positions)))
+        usual = np.maximum(errors, np.median(errors))
+        self._limits = np.maximum(_ROUNDING_MARGIN * self._backend.rounding * usual, _LEAST_LIMIT)
+        self._allows_for_rounding = True
+
+    def _errors(self, logits: Tensor, rows: Sequence[int]) -> NDArray[np.float64]:
+        """A NaN is as far off as can be, unless plain torch has one too."""
+        errors = []
+        for found, row in zip(logits, rows, strict=True):
+            expected = self._expected[row]
+            error = (found - expected).abs().max() / expected.std().clamp(min=1e-3)
+            errors.append(error.nan_to_num(_LARGEST_ERROR, _LARGEST_ERROR).where(expected.isfinite().all(), 0))
+        return np.array(torch.stack(errors).tolist())
+
+    def _plain_logits(self, dtype: torch.dtype) -> Tensor:
+        config = self._backend.config
+        length = len(self.token_ids)
+        plain = _StreamingBackend(config, self._backend.device, dtype, self._backend.quantization)
+        plain.allocate(pages_for(length), length)
+        whole = Batch.of([Chunk(0, length, range(pages_for(length)))])
+        batch = replace(whole, logit_rows=np.array(self.positions))
+        return _StreamingDecoder(config, self._weights, plain).forward(batch, self.token_ids)

@@ -1,0 +1,57 @@
+"""The check before serving, on the CUDA back end and its sampler."""
+
+import pytest
+import torch
+
+from preheat_model.backends.cuda import selection
+from preheat_model.backends.cuda.backend import CudaBackend
+from preheat_model.check.probe import Probe
+from preheat_model.check.sampling import compare_sampler
+from preheat_model.check.steps import Extent, StepCheck
+from preheat_model.checkpoint import Checkpoint
+from preheat_model.sampling.cuda import CudaSampler
+from preheat_model.sampling.params import SamplingParams
+from preheat_model.weights import StoredWeights
+from tests.support.checkpoints import load_decoder, random_model
+
+DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16
+NUM_PAGES, CONTEXT = 600, 4096
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    sizes = {"head_dim": 32, "num_hidden_layers": 1, "num_key_value_heads": 1, "max_position_embeddings": CONTEXT}
+    random_model("qwen3", **sizes).save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def decoder(folder, device):
+    return load_decoder(
+        folder, lambda config: CudaBackend(config, device, DTYPE), num_pages=NUM_PAGES, max_context=CONTEXT
+    )
+
+
+def test_the_steps_pass_and_replay_graphs_of_every_size(decoder, folder):
+    backend, replayed = decoder.backend, set()
+    decoder.warm_up()
+    backend._graphs = [
+        (layout, lambda shape=layout.shape, replay=replay: (replayed.add(shape), replay()))
+        for layout, replay in backend._graphs
+    ]
+    extent = Extent.fitting(backend, NUM_PAGES, CONTEXT)
+    probe = Probe(backend, StoredWeights(Checkpoint(folder)), extent.num_tokens)
+    comparisons = list(StepCheck(decoder, probe, extent, NUM_PAGES).compare())
+    assert [each.passed for each in comparisons] == [True] * 4, comparisons
+    assert replayed == {layout.shape for layout, _ in backend._graphs}
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_one_wrong_graph_of_the_sampler_is_caught(decoder, monkeypatch, is_wrong):
+    monkeypatch.setattr(CudaSampler, "graph_sizes", (4, 16))
+    sampler, pick = CudaSampler(decoder.backend), selection.pick
+    with monkeypatch.context() as patch:
+        patch.setattr(selection, "pick", lambda rows, *rest: pick(rows, *rest) * (not is_wrong or len(rows) != 4))
+        sampler.record([SamplingParams(temperature=0.6, repetition_penalty=1.1)])
+    assert compare_sampler(sampler, decoder.backend.logits[:16]).passed != is_wrong
