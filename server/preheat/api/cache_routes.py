@@ -10,6 +10,7 @@ from preheat.api.body import WireModel, invalid, parse_body, read_body
 from preheat.cache.keys import Selection
 from preheat.chat.service import ChatService
 from preheat.engine.messages import MeasureUse
+from preheat.errors import ForbiddenError
 from preheat.thread_pools import STORAGE, pool_for
 from preheat_model.batch import PAGE_SIZE
 
@@ -24,9 +25,13 @@ def cache_routes(service: ChatService) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.get("/cache")
-    async def describe_cache(request: Request) -> dict[str, Any]:
-        """The caller's use of each tier, and its live pins."""
-        tenant = key_of(request).tenant
+    async def describe_cache(request: Request, all_tenants: bool = False) -> dict[str, Any]:
+        """The caller's use of each tier, and its live pins. An admin key may ask for those of all tenants."""
+        key = key_of(request)
+        if all_tenants and key.role != "admin":
+            message = "Only an admin key may see other tenants' cache."
+            raise ForbiddenError(message, param="all_tenants", code="wrong_role")
+        tenant = None if all_tenants else key.tenant
         info, use = service.engine.require_info(), await service.engine.ask(MeasureUse(tenant))
         tiers = {
             name: {

@@ -137,9 +137,9 @@ class PrefixCache:
         for node in [node for node in self.index.nodes.values() if node.page is not None and not is_fresh(node)]:
             self.pool.discard(node)
 
-    def use_of(self, tenant: str) -> dict[str, TierUse]:
+    def use_of(self, tenant: str | None) -> dict[str, TierUse]:
         tokens, pages, is_fresh = Counter[str](), Counter[str](), self._freshness()
-        for root in (root for owner, root in self.index.roots.items() if owner.tenant == tenant):
+        for root in (root for owner, root in self.index.roots.items() if Selection(tenant).covers(owner)):
             for node in filter(is_fresh, root.descendants()):
                 for name in node.tiers if node.page is None else (DEVICE, *node.tiers):
                     tokens[name] += node.num_tokens

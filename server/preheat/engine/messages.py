@@ -121,9 +121,9 @@ class LookUp(NamedTuple):
 
 
 class MeasureUse(NamedTuple):
-    """Answered with a `TierUse` for each tier."""
+    """Answered with a `TierUse` for each tier. With no tenant, it is the use of all."""
 
-    tenant: str
+    tenant: str | None
 
 
 class Erase(NamedTuple):
