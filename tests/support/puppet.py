@@ -36,7 +36,7 @@ class Puppet(LiveServer):
 
     def will_say(self, *replies):
         """Each new prompt gets the next reply. The last one is repeated."""
-        scripts = [self._tokenizer.encode(reply + "<|im_end|>") for reply in replies]
+        scripts = [self._tokenizer.encode(reply + "<|im_end|>", add_special_tokens=False) for reply in replies]
         draft = self._file.with_suffix(".new")
         draft.write_text(json.dumps({"number": next(self._numbers), "scripts": scripts}))
         draft.replace(self._file)

@@ -1,100 +1,159 @@
-// A streamed conversation, with a receipt for each turn.
+// The conversation, and the box that adds to it.
 
-import { attempt, byId, count, dollars, element, empty } from "./page.js";
+import { button, byId, empty, problem } from "./page.js";
 import { showPrompt } from "./prompt.js";
-import { call, stream } from "./server.js";
+import { keepField, recall, remember } from "./storage.js";
+import { newTurn, requestFor, run } from "./turn.js";
+import { TurnView } from "./turn-view.js";
 
-const turns = byId("turns"), field = byId("message");
-let history = [], running;
+const INVITATION = "Ask something, then ask more. Then edit the system prompt and ask again, to see a miss.";
+// Someone who has scrolled up further than this is reading, and is not pulled down by new text.
+const FOLLOWING_PIXELS = 40;
 
-export function show() {
-  if (!history.length && !running) restart();
+const log = byId("turns");
+const message = keepField(byId("message"));
+for (const id of ["system", "pin", "chat-temperature", "max-tokens"]) keepField(byId(id));
+
+// `request` is that of the last turn.
+const newChat = () => ({ turns: [], request: null });
+let chat = restored(recall("chat", newChat()));
+let clearedChat = restored(recall("cleared chat", newChat()));
+let stopper = null;
+let logHeight = 0;
+const views = new WeakMap();
+
+/** A reload ends a running turn. One that the server had not yet accepted goes back into the box. */
+function restored(stored) {
+  const last = stored.turns.at(-1);
+  if (last && !last.id) takeBack(stored, last);
+  else if (last) last.ending ??= "interrupted";
+  return stored;
 }
 
-function restart() {
-  running?.abort();
-  history = [];
-  turns.replaceChildren(empty("Ask something, then ask more. Edit the system prompt to see a miss."));
-  showPrompt(null);
+function save() {
+  remember("chat", chat);
+  remember("cleared chat", clearedChat);
+}
+
+export function show() {
+  byId("chat-problem").replaceChildren();
+  drawChat();
+  showLastPrompt();
+}
+
+function drawChat() {
+  const turnViews = chat.turns.map(viewOf);
+  log.replaceChildren(...turnViews.flatMap((view) => view.nodes));
+  for (const view of turnViews) view.update();
+  if (!chat.turns.length) {
+    const canUndo = clearedChat.turns.length > 0;
+    log.append(empty(INVITATION, canUndo && button("Bring back the last chat", swapChats)));
+  }
+  logHeight = log.clientHeight;
+  log.scrollTop = log.scrollHeight;
+}
+
+function viewOf(turn) {
+  if (!views.has(turn)) views.set(turn, new TurnView(turn, followingTheEnd, showLastPrompt));
+  return views.get(turn);
+}
+
+function followingTheEnd(change) {
+  const isFollowing = log.scrollHeight - log.scrollTop - logHeight < FOLLOWING_PIXELS;
+  change();
+  if (isFollowing) log.scrollTop = log.scrollHeight;
+}
+
+function showLastPrompt() {
+  showPrompt(chat.turns.at(-1), chat.request);
+}
+
+function readSettings() {
+  const temperature = byId("chat-temperature");
+  return {
+    system: byId("system").value,
+    isPinned: byId("pin").checked,
+    maxTokens: byId("max-tokens").valueAsNumber,
+    temperature: temperature.value ? temperature.valueAsNumber : null,
+  };
+}
+
+function systemPromptOf(request) {
+  return request.messages.find(({ role }) => role === "system")?.content ?? "";
 }
 
 async function ask(question) {
-  const conversation = history;
-  const system = { role: "system", content: byId("system").value };
-  if (byId("pin").checked) system.cache_control = { type: "ephemeral" };
-  const asked = { role: "user", content: question };
-  const request = {
-    messages: [...(system.content ? [system] : []), ...conversation, asked],
-    max_tokens: byId("max-tokens").valueAsNumber,
-    temperature: byId("heat").value ? byId("heat").valueAsNumber : null,
-  };
-
-  const thoughts = element("p"), text = element("p");
-  const reasoning = element("details", { hidden: true }, element("summary", {}, "Reasoning"), thoughts);
-  const bubble = element("div", { className: "turn question" }, element("p", {}, question));
-  const answer = element("div", { className: "turn answer", ariaBusy: true }, reasoning, text);
-  turns.querySelector(".empty")?.remove();
-  turns.append(bubble, answer);
-
-  const sentAt = performance.now();
-  let firstAt, lastAt, last;
+  // New chat can replace `chat` while the reply runs.
+  const ownChat = chat;
+  const settings = readSettings();
+  const turn = newTurn(question);
+  turn.asksForPin = settings.isPinned && Boolean(settings.system);
+  turn.changesSystemPrompt = Boolean(ownChat.request) && systemPromptOf(ownChat.request) !== settings.system;
+  ownChat.turns.push(turn);
+  const request = requestFor(ownChat.turns, settings);
+  show();
+  byId("composer").scrollIntoView({ block: "nearest" });
+  save();
   try {
-    for await (last of stream("v1/chat/completions", { ...request, stream_options: { include_usage: true } }, running.signal)) {
-      const { content = "", reasoning_content: thought = "" } = last.choices[0]?.delta ?? {};
-      if (!content && !thought) continue;
-      firstAt ??= performance.now();
-      lastAt = performance.now();
-      const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 120;
-      text.append(content);
-      thoughts.append(thought);
-      reasoning.hidden &&= !thought;
-      if (follows || firstAt === lastAt) turns.scrollTop = turns.scrollHeight;
-    }
-  } finally {
-    answer.ariaBusy = false;
-    if (firstAt || last?.usage) {
-      conversation.push(asked, { role: "assistant", content: text.textContent });
-    } else {  // nothing came of it, so the question can be sent again
-      bubble.remove();
-      answer.remove();
-      field.value ||= question;
-    }
+    await run(turn, request, stopper.signal, () => {
+      ownChat.request = request;
+      viewOf(turn).update();
+    });
+  } catch (error) {
+    takeBack(ownChat, turn);
+    drawChat();
+    if (error.name !== "AbortError") byId("chat-problem").replaceChildren(problem(`Not sent. ${error.message}`));
+    byId("composer").scrollIntoView({ block: "nearest" });
   }
-  if (!last?.usage) throw new Error("The reply was cut off.");
-  answer.append(receipt(last.usage, (firstAt ?? performance.now()) - sentAt, lastAt - firstAt));
-  turns.scrollTop = turns.scrollHeight;
-  showPrompt({ ...(await call("tokens/sources", request, running.signal)), usage: last.usage, report: last.cache_report });
+  showLastPrompt();
+  save();
 }
 
-function receipt(usage, firstMilliseconds, decodeMilliseconds) {
-  const figure = (value, label) => element("span", {}, element("b", {}, value), ` ${label}`);
-  const speed = ((usage.completion_tokens - 1) / decodeMilliseconds) * 1000;
-  return element(
-    "div",
-    { className: "receipt" },
-    figure(`${count(usage.prompt_cache_hit_tokens)} of ${count(usage.prompt_tokens)}`, "cached"),
-    figure(count(usage.completion_tokens), "out"),
-    figure(dollars(usage.cost), "cost"),
-    figure(dollars(usage.cost_details.saved), "saved"),
-    figure(`${count(Math.round(firstMilliseconds))} ms`, "to first token"),
-    Number.isFinite(speed) && figure(count(Math.round(speed)), "tokens/s"),
-  );
+/** Puts the question back into the box, ahead of anything that has been typed since. */
+function takeBack(owner, turn) {
+  owner.turns.pop();
+  const separator = message.value ? "\n\n" : "";
+  message.setRangeText(turn.question + separator, 0, 0, separator ? "preserve" : "end");
+}
+
+function setRunning(isRunning) {
+  stopper = isRunning ? new AbortController() : null;
+  // Neither button moves or takes the other's place, so that a double click on Send cannot land on Stop.
+  byId("send").disabled = isRunning;
+  byId("stop").disabled = !isRunning;
+}
+
+function swapChats() {
+  stopper?.abort();
+  const shownChat = chat;
+  chat = shownChat.turns.length ? newChat() : clearedChat;
+  clearedChat = shownChat;
+  save();
+  show();
+  message.focus();
 }
 
 byId("composer").onsubmit = async (event) => {
   event.preventDefault();
-  const question = field.value.trim();
-  if (!question || running) return;
-  [running, field.value, byId("send").hidden, byId("stop").hidden] = [new AbortController(), "", true, false];
-  field.focus();
-  await attempt(() => ask(question));
-  if (document.activeElement === byId("stop")) field.focus();
-  [running, byId("send").hidden, byId("stop").hidden] = [undefined, false, true];
+  const question = message.value;
+  if (!question.trim() || stopper) return;
+  message.value = "";
+  message.focus();
+  setRunning(true);
+  await ask(question);
+  setRunning(false);
 };
-field.onkeydown = (event) => {
+message.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   byId("composer").requestSubmit();
 };
-byId("stop").onclick = () => running?.abort();
-byId("restart").onclick = restart;
+byId("stop").onclick = () => {
+  stopper.abort();
+  byId("stop").disabled = true;
+  message.focus();
+};
+byId("restart").onclick = () => (chat.turns.length ? swapChats() : show());
+addEventListener("pagehide", save);
+// The log shrinks as the boxes around it grow, which would hide its end.
+new ResizeObserver(() => followingTheEnd(() => (logHeight = log.clientHeight))).observe(log);

@@ -1,45 +1,32 @@
-// Building the page. Strings only ever become text nodes, so no text can be taken for markup.
+// Building the page. Strings become text nodes here, so no text can be taken for markup.
 
 export const byId = (id) => document.getElementById(id);
 
+/** Children may be nested in arrays. Those that are false or empty are left out. */
 export function element(tag, properties = {}, ...children) {
-  const { style, ...others } = properties;
+  const { style, dataset, ...others } = properties;
   const node = Object.assign(document.createElement(tag), others);
   Object.assign(node.style, style);
-  node.append(...children.flat().filter(Boolean));
+  Object.assign(node.dataset, dataset);
+  node.append(...children.flat(Infinity).filter(Boolean));
   return node;
 }
 
-export const empty = (message) => element("p", { className: "empty" }, message);
+export const quiet = (text) => element("span", { className: "quiet" }, text);
+export const empty = (...children) => element("div", { className: "empty" }, children);
+export const problem = (...children) => element("div", { className: "problem", role: "alert" }, children);
+export const button = (label, onclick) => element("button", { type: "button", className: "plain", onclick }, label);
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-/** Runs an action, and shows its failure until the next one succeeds. */
-export async function attempt(action) {
-  const problem = byId("problem");
-  try {
-    await action();
-    problem.hidden = true;
-  } catch (error) {
-    if (error.name === "AbortError") return;
-    problem.textContent = error.message;
-    problem.hidden = false;
-  }
+/** Each entry has a `label`, and the `className` that gives its colour. */
+export function legend(entries) {
+  const swatch = (className) => element("i", { className: `swatch ${className}` });
+  const items = entries.map(({ className, label }) => element("li", {}, swatch(className), ` ${label}`));
+  return element("ul", { className: "legend" }, items);
 }
 
-/** For work that follows typing or dragging: it waits for a pause, and a newer call cancels an older one. */
-export function latestOnly(work) {
-  let timer, controller;
-  return () => {
-    clearTimeout(timer);
-    controller?.abort();
-    const { signal } = (controller = new AbortController());
-    timer = setTimeout(() => attempt(() => work(signal)), 120);
-  };
+/** Scrolls a box, and not the page, so that one of its nodes is in the middle. */
+export function scrollWithin(box, node) {
+  const distance = node.getBoundingClientRect().top - box.getBoundingClientRect().top;
+  box.scrollTop += distance - box.clientHeight / 2;
 }
-
-export const count = (value) => value.toLocaleString("en");
-export const percent = (share) => `${(100 * share).toFixed(1)}%`;
-export const dollars = (amount) =>
-  "$" + amount.toLocaleString("en", amount >= 1 ? { minimumFractionDigits: 2, maximumFractionDigits: 2 } : { maximumSignificantDigits: 3 });
-
-/** A token's text, with its blanks made visible. */
-export const visible = (text) => text.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");

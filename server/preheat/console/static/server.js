@@ -1,58 +1,59 @@
-// Calls to the server. The key lasts as long as the browser's tab.
+// Calls to the server.
 
+import { authorization, currentKey, requireKey } from "./key.js";
 import { byId } from "./page.js";
 
-const KEY = "preheat key";
-let asking;
+const DATA_PREFIX = "data: ";
 
-/** Resolves to whether a key was given. Calls that overlap share one dialog. */
-export function askForKey(reason = "It is kept until you close this tab.") {
-  const dialog = byId("key-dialog"), field = byId("key");
-  asking ??= new Promise((resolve) => {
-    let isGiven = false;
-    byId("key-reason").textContent = reason;
-    dialog.onsubmit = () => {
-      isGiven = true;
-      sessionStorage.setItem(KEY, field.value.trim());
-    };
-    dialog.onclose = () => {
-      asking = undefined;
-      field.value = "";
-      resolve(isGiven);
-    };
-    dialog.showModal();
-  });
-  return asking;
-}
+/** The server said why it would not or could not answer. Any other error leaves open whether it did. */
+export class ServerError extends Error {}
 
-async function send(path, body, signal) {
-  const key = sessionStorage.getItem(KEY);
-  byId("change-key").hidden = !key;
-  const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal }).catch(explain);
+/** Resolves once the server has accepted the request. */
+export async function send(path, body, signal) {
+  const key = currentKey();
+  const options = {
+    method: body ? "POST" : "GET",
+    headers: { "content-type": "application/json", ...authorization() },
+    // Half of a character, as a paste can leave, is not valid in a request.
+    body: JSON.stringify(body, (_, value) => value?.toWellFormed?.() ?? value),
+    signal,
+  };
+  const response = await fetch(path, options).catch(explainAs("The server cannot be reached."));
   if (response.ok) return response;
-  const message = await response.json().then((reply) => reply.error.message).catch(() => `The server answered ${response.status}.`);
-  if (response.status === 401 && (await askForKey(key ? "That key is wrong or revoked." : undefined))) return send(path, body, signal);
-  throw new Error(message);
+  if (response.status === 401) {
+    byId("change-key").hidden = false;
+    if (key !== currentKey() || (await requireKey())) return send(path, body, signal);
+    throw new ServerError("This server needs a key. Enter one with the Key button at the top.");
+  }
+  const reply = await response.json().catch(() => ({}));
+  throw new ServerError(reply.error?.message ?? `The server answered ${response.status}.`);
 }
 
-function explain(error) {
-  throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+export async function call(path, body) {
+  const response = await send(path, body);
+  return response.json();
 }
 
-export const call = async (path, body, signal) => (await send(path, body, signal)).json();
-
-export async function* stream(path, body, signal) {
-  const reader = (await send(path, { ...body, stream: true }, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = ""; ; ) {
-    const { done, value } = await reader.read().catch(explain);
+/** The JSON of each server-sent event. */
+export async function* eventsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unread = "";
+  while (true) {
+    const { done, value } = await reader.read().catch(explainAs("The connection was lost."));
     if (done) return;
-    const events = (unread + value).split("\n\n");
-    unread = events.pop();
-    for (const event of events.filter((each) => each.startsWith("data: {"))) {
-      const data = JSON.parse(event.slice("data: ".length));
-      if (data.error) throw new Error(data.error.message);
-      yield data;
+    const blocks = (unread + value).split("\n\n");
+    unread = blocks.pop();
+    const lines = blocks.flatMap((block) => block.split("\n"));
+    for (const line of lines.filter((each) => each.startsWith(`${DATA_PREFIX}{`))) {
+      const event = JSON.parse(line.slice(DATA_PREFIX.length));
+      if (event.error) throw new ServerError(event.error.message);
+      yield event;
     }
   }
+}
+
+function explainAs(message) {
+  return (error) => {
+    throw error.name === "AbortError" ? error : new Error(message);
+  };
 }
