@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple, SupportsIndex
 
+_MAX_PIECES = 150_000
+
 
 class Source(NamedTuple):
     kind: str
@@ -80,6 +82,8 @@ class Traced(str):
         return join(self.split(old, count), new) if old else super().replace(old, new, count)
 
     def _locate(self, pieces: list[str], separator: str | None) -> list[str]:
+        if len(pieces) > _MAX_PIECES:  # Each takes hundreds of bytes once it knows its source.
+            raise ValueError(f"a text holds {separator!r} more than {_MAX_PIECES:,} times")
         located, cursor = [], 0
         for piece in pieces:
             cursor = self.index(piece, cursor)

@@ -1,5 +1,6 @@
 """Reads a JSON request body into a model, or says which field is wrong."""
 
+import io
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -55,15 +56,15 @@ def aliases(names: str) -> AliasChoices:
 
 async def read_body(request: Request) -> bytes:
     """The content type is not checked, since `curl -d` sends the wrong one."""
-    data = bytearray()
+    data = io.BytesIO()  # It gives up its bytes with no copy.
     stated_size = int(request.headers.get("content-length", 0))
     async for chunk in request.stream():
-        data += chunk
-        if max(stated_size, len(data)) > MAX_BODY_BYTES:
+        data.write(chunk)
+        if max(stated_size, data.tell()) > MAX_BODY_BYTES:
             raise TooLargeError(
                 f"The request body is larger than {format_bytes(MAX_BODY_BYTES)}.", code="body_too_large"
             )
-    return bytes(data)
+    return data.getvalue()
 
 
 def parse_body(data: bytes, model: type[Body]) -> Body:

@@ -11,17 +11,25 @@ from typing import Any
 from pydantic_core import from_json
 
 from preheat.errors import RequestError, TooLargeError
+from preheat.sizes import format_bytes
+
+MAX_CONTAINERS = 150_000
+MAX_STRINGS = 400_000
+MAX_VALUES = 2_000_000
+MAX_WIDE_BYTES = 12 << 20
+"""For the strings that are not plain ASCII. With one emoji, Python keeps all of a string in four bytes a character."""
 
 # Each limit has the characters that count towards it, and how many of them make one. An empty object is two bytes
 # of JSON, and over 500 once it has been validated as a part of a message.
 _LIMITS = (
-    ("objects and lists", b"{[", 1, 150_000),
-    ("strings", b'"', 2, 600_000),
-    ("values", b",:", 1, 2_000_000),
+    ("objects and lists", b"{[", 1, MAX_CONTAINERS),
+    ("strings", b'"', 2, MAX_STRINGS),
+    ("values", b",:", 1, MAX_VALUES),
 )
 _ALWAYS_FITTING_BYTES = min(limit for *_, limit in _LIMITS)
 _SLICE_BYTES = 256 << 10
 _MAX_EXAMINED_BYTES = 4 << 20
+_STRING = re.compile(rb'"[^"]*"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -36,6 +44,9 @@ def parse_json(data: bytes) -> Any:
     # Most bodies fit even if the punctuation within their strings is counted, which is much quicker.
     if len(data) > _ALWAYS_FITTING_BYTES and _passed_limit([data]) and (limit := _passed_limit(_structure_of(data))):
         raise TooLargeError(f"The request body holds more than {limit}.", code="body_too_large")
+    if len(data) > MAX_WIDE_BYTES and _count_wide_bytes(data) > MAX_WIDE_BYTES:
+        message = f"The request body holds more than {format_bytes(MAX_WIDE_BYTES)} of strings that are not all ASCII."
+        raise TooLargeError(message, code="body_too_large")
     try:
         return from_json(data)
     except ValueError as error:
@@ -56,12 +67,22 @@ def _passed_limit(slices: Iterable[bytes]) -> str | None:
 
 def _structure_of(data: bytes) -> Iterator[bytes]:
     """The JSON with its strings emptied, a slice at a time."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    unescaped = _without_escaped_quotes(data)
     num_quotes = 0
     for start in range(0, len(unescaped), _SLICE_BYTES):
         parts = unescaped[start : start + _SLICE_BYTES].split(b'"')
         yield b"".join(parts[num_quotes % 2 :: 2]) + b'"' * (len(parts) - 1)
         num_quotes += len(parts) - 1
+
+
+def _count_wide_bytes(data: bytes) -> int:
+    strings = (match[0] for match in _STRING.finditer(_without_escaped_quotes(data)))
+    return sum(len(string) for string in strings if not string.isascii() or b"\\u" in string)
+
+
+def _without_escaped_quotes(data: bytes) -> bytes:
+    """Then each quote opens or closes a string."""
+    return data.replace(b"\\\\", b"_").replace(b'\\"', b"_")
 
 
 def _locate_surrogate(data: bytes) -> list[str | int] | None:

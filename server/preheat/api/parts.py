@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
-from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, invalid, validated
+from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, invalid, path_of, validated
 from preheat.api.cache_markers import Markable
+from preheat.chat.prompt_limits import require_prompt_room
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _FILES = ("document", "file", "input_file")
@@ -115,6 +116,7 @@ def _read_file(fields: Json, role: str, location: Location) -> str | None:
             text = _decoded_text(data)
     if text is None:
         return None
+    require_prompt_room(len(text), path_of(location))
     labels = {name: fields.get(name) for name in ("filename", "title", "context")}
     return "\n".join([*_labelled(labels), text])
 

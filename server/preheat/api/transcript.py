@@ -10,6 +10,7 @@ from pydantic import BeforeValidator
 from preheat.api.body import Json, Location, invalid, path_of
 from preheat.api.cache_markers import Breakpoint, Markable, MarkerList
 from preheat.api.parts import Part
+from preheat.chat.prompt_limits import require_prompt_room
 from preheat.chat.request import ToolUse
 from preheat_model.text.template import Message, Tool
 
@@ -61,6 +62,8 @@ class Transcript:
         texts = [part.read(role, [*text.location, place]) for place, part in parts]
         if texts and role == "system":
             texts[0] = drop_billing_header(texts[0])
+        if len(texts) > 1:
+            require_prompt_room(sum(map(len, texts)), path_of(text.location))
         content, ends = _join(texts)
         for (place, part), end in zip(parts, ends, strict=True):
             self.markers.add(part, [*text.location, place], index, end)

@@ -57,7 +57,8 @@ class _Call:
         self.is_in_string = self._is_escaped = False
 
     def take(self, character: str) -> None:
-        self.written.append(character)
+        if not self.has_name:  # From then on it is passed along as it comes.
+            self.written.append(character)
         if self._is_escaped:
             self._is_escaped = False
         elif self.is_in_string:
@@ -72,7 +73,10 @@ class CallReader:
 
     def __init__(self, syntax: CallSyntax) -> None:
         self._syntax = syntax
+        self._blanks: list[str] = []
+        """They are kept apart from `_held`, or each one of a long run would copy the whole run."""
         self._held = ""
+        """What follows the blanks, and may become a tag."""
         self._call: _Call | None = None
         self._has_text = self._follows_call = False
         self.num_calls = 0
@@ -94,57 +98,60 @@ class CallReader:
         if self._call:
             yield from self._end_call(self._call)
         if tag == CALL_OPENING and self._may_open:
-            self._open(self._held + tag)
+            self._open(self._release() + tag)
         elif not self._follows_call:
             yield from self.push(tag)
 
     def flush(self) -> Iterator[Found]:
         if self._call:
             yield from self._end_call(self._call)
-        if (
-            self._held
-            and not self._syntax.is_required
-            and not (self._follows_call and CALL_CLOSING.startswith(self._held))
-        ):
-            yield self._text(self._held)
+        held = self._release()
+        if held and not self._syntax.is_required and not (self._follows_call and CALL_CLOSING.startswith(held)):
+            yield self._text(held)
 
     @property
     def _may_open(self) -> bool:
         return self._syntax.may_follow_text or not self._has_text
 
     def _open(self, lead: str) -> None:
-        self._call, self._held = _Call(lead), ""
+        self._call = _Call(lead)
+
+    def _release(self) -> str:
+        held = "".join(self._blanks) + self._held
+        self._blanks.clear()
+        self._held = ""
+        return held
 
     def _text(self, text: str) -> Found:
         self._has_text, self._follows_call = True, False
         return Found("text", text)
 
     def _read_text(self, character: str) -> Iterator[Found]:
-        if self._follows_call and not self._held and character in _BETWEEN_CALLS:
+        if self._follows_call and not (self._held or self._blanks) and character in _BETWEEN_CALLS:
             return
-        held, self._held = self._held, self._held + character
-        tail, opener = self._held.lstrip(), self._syntax.opener
+        if self._may_open and not self._held and character.isspace():
+            self._blanks.append(character)
+            return
+        tail = self._held + character
+        opener = self._syntax.opener
         if self._may_open and opener == "brace" and tail == "{":
-            self._open(held)
+            self._open(self._release())
             yield from self.push(character)
         elif self._may_open and opener == "text" and tail == CALL_OPENING:
-            self._open(self._held)
+            self._open(self._release() + character)
         elif self._follows_call and tail == CALL_CLOSING:
-            self._held = ""
-        elif not self._may_open:
-            self._held = ""
-            yield self._text(held + character)
-        elif not self._may_become_tag(tail):
-            self._held = ""
-            if held.strip():  # the character that spoilt one tag may start another
-                yield self._text(held)
-                yield from self.push(character)
-            else:
-                yield self._text(held + character)
+            self._release()
+        elif self._may_open and self._may_become_tag(tail):
+            self._held = tail
+        elif self._may_open and self._held:  # the character that spoilt one tag may start another
+            yield self._text(self._release())
+            yield from self.push(character)
+        else:
+            yield self._text(self._release() + character)
 
     def _may_become_tag(self, tail: str) -> bool:
         opens = self._syntax.opener == "text" and CALL_OPENING.startswith(tail)
-        return not tail or opens or (self._follows_call and CALL_CLOSING.startswith(tail))
+        return opens or (self._follows_call and CALL_CLOSING.startswith(tail))
 
     def _read_call(self, call: _Call, character: str) -> Iterator[Found]:
         is_stray = not call.is_in_string and (character == "<" if call.depth else character not in "{ \t\r\n")

@@ -1,6 +1,7 @@
 """How much prompt one request may hold. Rendering copies the text several times, so it is measured before."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -10,6 +11,7 @@ from preheat_model.text.prompt import Conversation, RawPrompt
 MAX_PROMPT_CHARACTERS = 6_000_000
 MAX_PROMPT_TOKENS = 2_000_000
 """Over all prompts of a batch."""
+_INDENT = 4
 
 
 def count_characters(sources: Sequence[Conversation | RawPrompt]) -> int:
@@ -18,7 +20,7 @@ def count_characters(sources: Sequence[Conversation | RawPrompt]) -> int:
     for source in sources:
         if isinstance(source, Conversation):
             others = [value for message in source.messages for value in message.values() if not isinstance(value, str)]
-            total += len(to_json([source.tools, source.variables, others], indent=4))
+            total += _indented_length([*source.tools, source.variables, *others])
         elif not isinstance(source.content, str):
             total += len(source.content)
     return total
@@ -30,6 +32,24 @@ def texts_of(sources: Sequence[Conversation | RawPrompt]) -> Iterator[str]:
             yield from (value for message in source.messages for value in message.values() if isinstance(value, str))
         elif isinstance(source.content, str):
             yield source.content
+
+
+def _indented_length(values: list[Any]) -> int:
+    """The indentation is only counted, since it can be a hundred times the rest."""
+    total = len(to_json(values))
+    depth = 0
+    while values:
+        total += len(values) * depth * _INDENT
+        containers = (each for each in values if isinstance(each, dict | list))
+        values = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return total
+
+
+def require_prompt_room(num_characters: int, path: str) -> None:
+    """Call it before joining texts, since that copies them."""
+    if num_characters > MAX_PROMPT_CHARACTERS:
+        raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", path)
 
 
 def too_much_prompt(limit: int, unit: str, path: str) -> RequestError:
