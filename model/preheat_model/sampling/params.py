@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 from preheat_model.sampling.grammar import Matcher
+from preheat_model.sampling.token_filter import TokenFilter
 
 DRAW_BITS = 24
 MAX_TOP_LOGPROBS = 20
@@ -153,6 +154,7 @@ class Draw(NamedTuple):
     """How many of the tokens before `position` are a draft, which may yet be rejected."""
     pending_row: int | None = None
     """The row of the last step that draws the token before `position`, if `history` does not have it yet."""
+    token_filter: TokenFilter | None = None
 
     def random_bits(self, purpose: bytes = b"") -> tuple[int, int]:
         name = b"%d %d %d" % (self.params.seed, self.choice, self.position)

@@ -15,6 +15,7 @@ from preheat.cache.prefix_cache import WEEK_SECONDS
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.config import ModelConfig
 from preheat_model.sampling.params import Logprobs, SamplingParams
+from preheat_model.sampling.token_filter import TokenFilter
 
 HEADER_BYTES = 8
 EXIT_SECONDS = 20
@@ -82,6 +83,7 @@ class Job:
     stop_token_ids: frozenset[int] = frozenset()
     min_tokens: int = 0
     banned_token_ids: frozenset[int] = frozenset()
+    token_filter: TokenFilter | None = None
     grammar: str | None = None
     thinking_budget: ThinkingBudget | None = None
     prediction: "array[int] | None" = None
@@ -93,7 +95,8 @@ class Job:
     @cached_property
     def needs_history(self) -> bool:
         """Whether a draw cannot be prepared before the last one is known."""
-        return bool(self.sampling.needs_history or self.grammar or self.thinking_budget)
+        bans_phrases = self.token_filter and self.token_filter.needs_history
+        return bool(self.sampling.needs_history or self.grammar or self.thinking_budget or bans_phrases)
 
 
 class Submit(NamedTuple):

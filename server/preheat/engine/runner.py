@@ -18,6 +18,7 @@ from preheat_model.sampling.choose import choose_sampler
 from preheat_model.sampling.grammar import GrammarCompiler, Mask, Matcher
 from preheat_model.sampling.params import Draw, SamplingParams
 from preheat_model.sampling.sampler import Samples, made_up_draw
+from preheat_model.sampling.token_filter import narrowed
 
 _MEASURED_BYTES = 448 << 20  # which fits into the memory that a GPU keeps spare
 
@@ -65,10 +66,16 @@ class Runner:
 
     def launch(self, step: Step) -> Samples:
         batch = Batch.of(step.chunks)
-        masking = self._masker.submit(_masks, step.draws) if any(draw.matcher for draw in step.draws) else None
+        needs_masks = any(draw.matcher or draw.token_filter for draw in step.draws)
+        masking = self._masker.submit(_masks, step.draws) if needs_masks else None
         logits = self._decoder.forward(batch, np.array(step.token_ids, np.int64))
         return self.sampler.sample(logits, step.draws, masking.result() if masking else {})
 
 
 def _masks(draws: list[Draw]) -> dict[int, Mask]:
-    return {row: draw.matcher.mask_after(draw.output) for row, draw in enumerate(draws) if draw.matcher}
+    masks = {row: draw.matcher.mask_after(draw.output) for row, draw in enumerate(draws) if draw.matcher}
+    for row, draw in enumerate(draws):
+        if draw.token_filter:
+            allowed = draw.token_filter.mask_at(draw.history, draw.prompt_length, draw.position)
+            masks[row] = narrowed(masks[row], allowed) if row in masks else allowed
+    return masks

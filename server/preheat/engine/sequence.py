@@ -124,6 +124,7 @@ class Sequence:
             self.key,
             num_drafted=position - self.num_known_tokens,
             pending_row=self.pending_row if self.num_pending_tokens else None,
+            token_filter=job.token_filter,
         )
 
     def score_at(self, position: int) -> Draw:
