@@ -13,7 +13,8 @@ from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.text.detokenizer import Detokenizer
 from preheat_model.text.prompt import Conversation, PromptBuilder, RawPrompt
-from preheat_model.text.template import CHATML, ChatTemplate, stored_template
+from preheat_model.text.template import CHATML, ChatTemplate
+from preheat_model.text.template_files import load_template
 from preheat_model.text.tokenizer import Tokenizer
 from preheat_model.text.traced import TEMPLATE, Source
 
@@ -30,7 +31,7 @@ def tokenizers_of(folder):
 @cache
 def builder(folder, source=None):
     ours, _ = tokenizers_of(folder)
-    return PromptBuilder(ours, ChatTemplate(source or stored_template(Checkpoint(folder)), ours.named_tokens))
+    return PromptBuilder(ours, load_template(Checkpoint(folder), ours.named_tokens, source))
 
 
 def ids(folder, messages, tools=(), source=None, **variables):
@@ -149,7 +150,10 @@ def test_a_control_string_that_the_template_pieces_together_is_text(qwen_folder,
 
 
 def test_template_variables_are_text_too(qwen_folder):
-    assert controls(qwen_folder, ids(qwen_folder, chat("a"), source="{{ note }}", note=FORGERY)) == []
+    assert (
+        controls(qwen_folder, ids(qwen_folder, chat("a"), source="{{ messages[0].content }}{{ note }}", note=FORGERY))
+        == []
+    )
 
 
 def test_the_template_still_sees_the_assistants_reasoning(qwen_folder):
@@ -240,5 +244,6 @@ def test_a_prompt_has_the_same_offsets_as_text_and_as_token_ids(qwen_folder):
 
 
 def test_a_field_named_like_a_method_does_not_hide_it(smol_folder):
-    messages, source = [{"role": "user", "content": "Hi", "items": "x"}], "{{ messages[0].items() | list | length }}"
-    assert builder(smol_folder, source).build(Conversation(messages)).text == "3"
+    messages = [{"role": "user", "content": "Hi", "items": "x"}]
+    source = "{{ messages[0].content }} {{ messages[0].items() | list | length }}"
+    assert builder(smol_folder, source).build(Conversation(messages)).text == "Hi 3"

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import GrammarError, PreheatError, first_line
 from preheat_model.sampling.grammar_check import LIMITS
+from preheat_model.vocabulary import read_definition
 
 Mask = NDArray[np.uint8]
 """One bit for each token, the lowest bit first."""
@@ -85,7 +86,7 @@ class GrammarCompiler:
         self._vocabulary: llguidance.LLTokenizer | None = None
         try:
             ending = min(checkpoint.stop_token_ids(), default=None)
-            self._vocabulary = llguidance.LLTokenizer(checkpoint.read_text("tokenizer.json"), vocab_size, ending)
+            self._vocabulary = llguidance.LLTokenizer(read_definition(checkpoint).text, vocab_size, ending)
         except (ValueError, PreheatError) as error:  # all else still works
             self._obstacle = f"this model's tokenizer does not work with grammars ({first_line(error)})"
 

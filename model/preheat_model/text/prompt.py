@@ -4,9 +4,9 @@ import sys
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
@@ -16,17 +16,17 @@ from numpy.typing import NDArray
 
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.text.controls import ControlGuard
+from preheat_model.text.fitting import FittedTemplate
+from preheat_model.text.prefill import continued_fields, render_prefill
 from preheat_model.text.slicing import encode_in_slices
-from preheat_model.text.template import ChatTemplate, Message, Tool
+from preheat_model.text.template import REASONING_FIELDS, ChatTemplate, Message, Tool
 from preheat_model.text.tokenizer import Encoded, Tokenizer
-from preheat_model.text.tools import ToolSupport
-from preheat_model.text.traced import TEMPLATE, Source, Span, Traced, concat
+from preheat_model.text.traced import TEMPLATE, Source, Span, Traced
 
 LONG_CHARACTERS_PER_TOKEN = 8
 MAX_CONTROLS = 150_000
 
 _MEMO_BYTES, _ENTRY_OVERHEAD = 64 << 20, 1024
-_CONTINUED_FIELDS = ("content", "reasoning_content")
 
 Ending = Literal["new_reply", "open_message", "closed_message"]
 
@@ -89,9 +89,18 @@ class Prompt:
 class PromptBuilder:
     """Safe to call from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, memo_bytes: int = _MEMO_BYTES) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        self._guard, self.tool_support = ControlGuard(tokenizer.controls), ToolSupport(template)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        memo_bytes: int = _MEMO_BYTES,
+        *,
+        default_variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._default_variables = default_variables or {}
+        self.template = FittedTemplate(template, self._default_variables)
+        self._guard = ControlGuard(tokenizer.controls)
         self._memo = LRUCache[Hashable, tuple[Encoded, int]](memo_bytes, getsizeof=lambda entry: entry[1])
         self._memo_lock = threading.Lock()
 
@@ -102,14 +111,26 @@ class PromptBuilder:
                 raise TemplateError("The model's chat template made an empty prompt of the messages.")
             return self._tokenize(rendered, owner, max_tokens)
         if isinstance(source.content, str):
-            opening = self._tokenizer.spell(self._tokenizer.opening_ids).decode() * source.adds_opening
-            text = source.content if source.content.startswith(opening) else opening + source.content
-            start = len(text) - len(source.content)
-            traced = Traced.with_spans(text, [] if source.parses_controls else [Span(start, len(text), Source("user"))])
+            text = source.content
+            opening_ids = self._tokenizer.opening_ids if source.adds_opening else []
+            if text.startswith(self._tokenizer.spell(opening_ids).decode()):
+                opening_ids = []
+            traced = Traced.with_spans(text, [] if source.parses_controls else [Span(0, len(text), Source("user"))])
+            # The text is tokenized alone, since SentencePiece marks its first word only where nothing comes before.
             prompt = self._tokenize(traced, owner, max_tokens)
+            if opening_ids:
+                prompt = _followed_by(self._spell(opening_ids, max_tokens), prompt)
+            if len(prompt.token_ids) > max_tokens:
+                raise PromptTooLongError(len(prompt.token_ids))
+            start = len(prompt.text) - len(text)
         else:
             prompt, start = self._spell(source.content, max_tokens), 0
         return replace(prompt, spans=[Span(start, len(prompt.text), Source("user", source.path))])
+
+    def render(self, conversation: Conversation) -> Traced:
+        """The prompt's text alone."""
+        rendered = self._render(conversation)
+        return Traced.with_spans(self._guard.restore(rendered), rendered.spans)
 
     def _spell(self, token_ids: Sequence[int], max_tokens: int) -> Prompt:
         if len(token_ids) > max_tokens:
@@ -157,23 +178,19 @@ class PromptBuilder:
                 trace(tool, Source("tools", f"tools[{index}]", index)) for index, tool in enumerate(conversation.tools)
             ]
             messages = [
-                {
-                    key: value
-                    if key == "role"
-                    else trace(value, Source(message["role"], f"messages[{index}].{key}", index))
-                    for key, value in self.tool_support.parse_arguments(message).items()
-                }
+                _trace_message(self.template.adapt_arguments(message, has_tools=bool(tools)), index, trace)
                 for index, message in enumerate(conversation.messages)
             ]
-            variables = {name: trace(value, TEMPLATE) for name, value in conversation.variables.items()}
+            stated = {**self._default_variables, **conversation.variables}
+            variables = {name: trace(value, TEMPLATE) for name, value in stated.items()}
         except RecursionError:
             raise TemplateError("The messages or tools are nested too deeply.") from None
-        ending = conversation.ending
-        if ending == "open_message" and not any(messages[-1].get(key, "").strip() for key in _CONTINUED_FIELDS):
-            messages, ending = messages[:-1], "new_reply"
-        folded = self.tool_support.fold(messages, tools)
-        rendered = self._template.render(folded, tools, variables, opens_reply=ending == "new_reply")
-        return _cut_after_message(rendered, len(messages) - 1) if ending == "open_message" else rendered
+        render = partial(self.template.render, tools=tools, variables=variables)
+        if conversation.ending != "open_message":
+            return render(messages, opens_reply=conversation.ending == "new_reply")
+        if not continued_fields(messages[-1]):
+            return render(messages[:-1])
+        return render_prefill(messages, partial(render, opens_reply=False))
 
     def _encode(self, runs: list[tuple[str, bool]], owner: Hashable, max_tokens: int) -> list[Encoded]:
         with self._memo_lock:
@@ -188,11 +205,17 @@ class PromptBuilder:
         return [known[run] for run in runs]
 
 
-def _cut_after_message(rendered: Traced, index: int) -> Traced:
-    paths = [f"messages[{index}].{key}" for key in _CONTINUED_FIELDS]
-    stops = [span.stop for span in rendered.spans if span.source.path in paths]
-    if not stops:
-        raise TemplateError(
-            "The last message cannot be continued: the model's chat template does not show it as it is."
-        )
-    return concat([rendered[: max(stops)]])
+def _trace_message(message: Message, index: int, trace: Callable[[Any, Source], Any]) -> Message:
+    role = message["role"]
+    traced = {
+        key: value if key == "role" else trace(value, Source(role, f"messages[{index}].{key}", index))
+        for key, value in message.items()
+    }
+    if "reasoning_content" in traced:
+        traced |= dict.fromkeys(REASONING_FIELDS, traced["reasoning_content"])
+    return traced
+
+
+def _followed_by(first: Prompt, second: Prompt) -> Prompt:
+    offsets = np.concatenate([first.offsets, second.offsets + len(first.text)])
+    return Prompt(first.text + second.text, first.token_ids + second.token_ids, offsets, [])

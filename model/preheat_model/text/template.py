@@ -13,7 +13,6 @@ from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, TemplateError, first_line
 from preheat_model.text import traced
 
@@ -24,28 +23,26 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+REASONING_FIELDS = ("reasoning_content", "thinking")
+"""The names under which templates look for a message's reasoning."""
+
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
-def stored_template(checkpoint: Checkpoint) -> str:
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.read_text("chat_template.jinja")
-    stored = checkpoint.read_json("tokenizer_config.json", required=False).get("chat_template")
-    if isinstance(stored, list):
-        stored = next((entry["template"] for entry in stored if entry["name"] == "default"), None)
-    return stored or CHATML
-
-
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self.source, self._named_tokens = source, named_tokens
-        environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        environment.filters |= {"tojson": _to_json, "string": _to_text, "join": _join}
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise LoadError(f"The chat template is not valid Jinja (line {error.lineno}: {error.message}).") from None
+    """Of templates with names, `tool_use` serves the requests that have tools, and `default` the others."""
+
+    def __init__(self, source: str | Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
+        by_name = {"default": source} if isinstance(source, str) else source
+        default = by_name.get("default") or CHATML
+        tool_use = by_name.get("tool_use")
+        self._sources = [default, tool_use or ""]
+        self._named_tokens = named_tokens
+        self._default = _compile(default)
+        self._tool_use = _compile(tool_use) if tool_use else self._default
+
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources)
 
     def render(
         self,
@@ -55,18 +52,35 @@ class ChatTemplate:
         *,
         opens_reply: bool = True,
     ) -> traced.Traced:
+        template = self._tool_use if tools else self._default
         fixed = {
             "messages": messages,
             "tools": tools or None,
             "add_generation_prompt": opens_reply,
             **self._named_tokens,
         }
+        context = {"documents": None, **variables, **fixed}
         try:
-            text = self._template.render({"documents": None, **variables, **fixed})
+            try:
+                text = template.render(context)
+            except TypeError:
+                # A template that was written for tool use may loop over the tools without asking if there are any.
+                text = template.render(context | {"tools": tools})
         except Exception as error:  # a template is a program, and may fail in any way
             raise TemplateError(f"The model's chat template refused the messages: {first_line(error)}") from None
         assert isinstance(text, traced.Traced)
         return text
+
+
+def _compile(source: str) -> jinja2.Template:
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+    # Nothing is escaped here, so `safe` would only cost a text its trace.
+    environment.filters |= {"tojson": _to_json, "string": _to_text, "safe": _to_text, "join": _join}
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise LoadError(f"The chat template is not valid Jinja (line {error.lineno}: {error.message}).") from None
 
 
 class _TracingGenerator(CodeGenerator):

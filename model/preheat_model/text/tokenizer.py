@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, first_line
+from preheat_model.vocabulary import BYTE_TOKEN, read_definition
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MARKUP = re.compile(r"<.+>|\[.+\]")  # other added tokens, such as runs of spaces, are ordinary vocabulary
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Control(NamedTuple):
@@ -35,9 +35,10 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        definition = checkpoint.read_text("tokenizer.json")
+        definition = read_definition(checkpoint)
+        self.dropped_tokens = definition.dropped_tokens
         try:
-            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(definition)
+            self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(definition.text)
         except Exception as error:  # the library raises nothing narrower
             raise LoadError(f"Cannot read the model's tokenizer.json: {first_line(error)}") from None
         config = checkpoint.read_json("special_tokens_map.json", required=False)
@@ -63,6 +64,12 @@ class Tokenizer:
         probe = tokenizer.encode("a")
         self.opening_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
         """What the tokenizer puts before any text, such as a beginning-of-text token."""
+        if (adds_bos := config.get("add_bos_token")) is not None:
+            bos_id = self.control_id(self.named_tokens.get("bos_token", ""))
+            if not adds_bos:
+                self.opening_ids = []
+            elif bos_id is not None and not self.opening_ids:
+                self.opening_ids = [bos_id]
 
         # From here on the library reads control strings as ordinary text, and reports untrimmed offsets.
         tokenizer.add_special_tokens(list(self.controls))
@@ -140,7 +147,7 @@ class Tokenizer:
         """What a name in the vocabulary, or a part of one, stands for."""
         if self._is_byte_level:
             return b"".join(_BYTE_OF.get(character) or character.encode() for character in name)
-        if byte := _BYTE_TOKEN.fullmatch(name):
+        if byte := BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
         return name.replace("▁", " ").encode()
 

@@ -1,19 +1,18 @@
-"""Fits tools and tool calls to what a template can show. What it would drop goes in as ChatML's usual text."""
+"""Rewrites tools and calls for templates that cannot show them as they are. As text, they take ChatML's usual form."""
 
+import hashlib
 import json
-import re
 from collections import deque
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
 from typing import Any
 
-from preheat_model.errors import TemplateError
-from preheat_model.text.template import ChatTemplate, Message, Tool
+from preheat_model.text.template import Message, Tool
 from preheat_model.text.traced import describe, join
 
 CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 
-_BARE_CALL = re.compile(r'\{"name": "probe_function", "parameters"')
+_SHORT_ID_LENGTH = 9  # Mistral's templates take no other
 _TOOLS_OPENING = "You can call these functions, each given as a JSON schema:\n<tools>\n"
 _TOOLS_CLOSING = (
     "\n</tools>\n\nTo call one, answer in this form:\n"
@@ -21,66 +20,72 @@ _TOOLS_CLOSING = (
 )
 
 
-class ToolSupport:
-    def __init__(self, template: ChatTemplate) -> None:
-        question = {"role": "user", "content": "?"}
-        function = {"name": "probe_function", "description": "", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "probecall", "type": "function", "function": {"name": "probe_function", "arguments": {}}}
-        exchange: list[Message] = [
-            question,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "!", "tool_call_id": "probecall"},
-        ]
-        tool = {"type": "function", "function": function}
-        self._shows_tools = "probe_function" in _try_rendering(template, [question], [tool])
-        one_call = _try_rendering(template, exchange, [])
-        self._shows_calls = "probe_function" in one_call
-        self.writes_bare_calls = CALL_OPENING not in one_call and bool(_BARE_CALL.search(one_call))
-        """Llama 3's way: a JSON object with `name` and `parameters`, and no tags around it."""
-        exchange[1]["tool_calls"] = [call, call]
-        self._shows_parallel_calls = _try_rendering(template, exchange, []).count("probe_function") >= 2
-        # As text, arguments are rendered as the model wrote them, which keeps their KV useful.
-        self._takes_argument_text = "arguments is string" in template.source or not self._shows_calls
-
-    def parse_arguments(self, message: Message) -> Message:
-        """Most templates expect a call's arguments as an object, and would quote the JSON text a second time."""
-        if self._takes_argument_text or not message.get("tool_calls"):
-            return message
-        calls = [
-            call | {"function": call["function"] | {"arguments": _parsed(call["function"]["arguments"])}}
-            for call in message["tool_calls"]
-        ]
-        return message | {"tool_calls": calls}
-
-    def fold(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-        if tools and not self._shows_tools:
-            listing = join([describe(json.dumps(tool, ensure_ascii=False), tool) for tool in tools], "\n")
-            system = [message["content"] for message in messages[:1] if message["role"] == "system"]
-            content = join([*system, _TOOLS_OPENING + listing + _TOOLS_CLOSING], "\n\n")
-            messages = [{"role": "system", "content": content}, *messages[len(system) :]]
-        if self._shows_calls:
-            return messages if self._shows_parallel_calls else _one_call_at_a_time(messages)
-        folded: list[Message] = []
-        for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-            if are_results:
-                results = ["<tool_response>\n" + message["content"] + "\n</tool_response>" for message in group]
-                folded.append({"role": "user", "content": join(results, "\n")})
-            else:
-                folded += map(_fold_calls, group)
-        return folded
-
-
-def _fold_calls(message: Message) -> Message:
+def parse_arguments(message: Message) -> Message:
+    """Most templates expect a call's arguments as an object, and would quote the JSON text a second time."""
     if not message.get("tool_calls"):
         return message
     calls = [
-        '<tool_call>\n{"name": "' + call["name"] + '", "arguments": ' + call["arguments"] + "}\n</tool_call>"
-        for call in (call["function"] for call in message["tool_calls"])
+        call | {"function": call["function"] | {"arguments": _parsed(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
     ]
-    return {"role": message["role"], "content": join(filter(None, [message["content"], *calls]), "\n")}
+    return message | {"tool_calls": calls}
 
 
-def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
+def complete_tool(tool: Tool) -> Tool:
+    """Some templates fail on a function with no description or no parameters."""
+    function = tool["function"]
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    missing = {key: value for key, value in defaults.items() if not function.get(key)}
+    return tool | {"function": function | missing}
+
+
+def tools_as_text(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+    listing = join(map(_as_json, tools), "\n")
+    system = [message["content"] for message in messages[:1] if message["role"] == "system"]
+    content = join([*system, _TOOLS_OPENING + listing + _TOOLS_CLOSING], "\n\n")
+    return [{"role": "system", "content": content}, *messages[len(system) :]]
+
+
+def calls_as_text(messages: list[Message]) -> list[Message]:
+    return stray_results_as_text([_fold_calls(message) for message in messages])
+
+
+def stray_results_as_text(messages: list[Message]) -> list[Message]:
+    """Results that follow no call become a user turn. A client that shortens its history leaves such results."""
+    folded: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        follows_call = bool(folded and folded[-1].get("tool_calls"))
+        if are_results and not follows_call:
+            results = ["<tool_response>\n" + message["content"] + "\n</tool_response>" for message in group]
+            folded.append({"role": "user", "content": join(results, "\n")})
+        else:
+            folded += group
+    return folded
+
+
+def text_before_calls(messages: list[Message]) -> list[Message]:
+    """A message with both text and calls becomes two."""
+    split: list[Message] = []
+    for message in messages:
+        if message.get("tool_calls") and message["content"].strip():
+            split.append(_without_calls(message))
+            split.append({"role": message["role"], "content": "", "tool_calls": message["tool_calls"]})
+        else:
+            split.append(message)
+    return split
+
+
+def shorten_call_ids(messages: list[Message]) -> list[Message]:
+    shortened = [dict(message) for message in messages]
+    for message in shortened:
+        if message["role"] == "tool":
+            message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
+        if message.get("tool_calls"):
+            message["tool_calls"] = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
+    return shortened
+
+
+def one_call_at_a_time(messages: list[Message]) -> list[Message]:
     """Each of a message's calls becomes a message of its own, followed by its result."""
     spread: list[Message] = []
     pending = deque(messages)
@@ -102,18 +107,35 @@ def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
     return spread
 
 
-def _try_rendering(template: ChatTemplate, messages: list[Message], tools: list[Tool]) -> str:
-    try:
-        return template.render(messages, tools, {})
-    except TemplateError:
-        return ""
+def _fold_calls(message: Message) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    calls = [
+        '<tool_call>\n{"name": "' + call["name"] + '", "arguments": ' + _as_json(call["arguments"]) + "}\n</tool_call>"
+        for call in (call["function"] for call in message["tool_calls"])
+    ]
+    return _without_calls(message) | {"content": join(filter(None, [message["content"], *calls]), "\n")}
 
 
-def _parsed(arguments: str) -> Any:
-    """A model may have written arguments that are not valid JSON. They stay text."""
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else describe(json.dumps(value, ensure_ascii=False), value)
+
+
+def _short_id(call_id: str) -> str:
+    if len(call_id) == _SHORT_ID_LENGTH:
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="surrogatepass")).hexdigest()[:_SHORT_ID_LENGTH]
+
+
+def _parsed(arguments: str) -> dict[str, Any]:
+    """Arguments that were cut short, or are no JSON object for another reason, stay text inside one."""
     try:
         value = json.loads(arguments)
         json.dumps(value, ensure_ascii=False).encode()  # refuses an escaped lone surrogate
     except (ValueError, RecursionError):
-        return arguments
-    return value
+        value = None
+    return value if isinstance(value, dict) else {"invalid_json": arguments}

@@ -81,7 +81,7 @@ class Preparer:
 
     def render(self, source: Conversation | RawPrompt) -> Prompt:
         if isinstance(source, Conversation):
-            source, path = self._model.with_defaults(source), self._request.origins.get("messages", "messages")
+            path = self._request.origins.get("messages", "messages")
         else:
             path = source.path
             if not isinstance(source.content, str):

@@ -82,7 +82,7 @@ class ChatService:
             is_new_turn = conversation and conversation.ending == "new_reply"
             if self._preheats and conversation and is_new_turn and not self.was_erased(request, arrived_at):
                 reply = output.as_message(with_reasoning=False)  # with it, the history is as it was just computed
-                self._preheater.note(self.model.with_defaults(conversation), reply, request.scope)
+                self._preheater.note(conversation, reply, request.scope)
 
         return Completion(
             prepared=prepared,

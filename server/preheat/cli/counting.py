@@ -1,48 +1,20 @@
-"""What texts and chat requests come to under a tokenizer."""
+"""What texts and requests come to under a tokenizer."""
 
-import contextlib
-import json
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from preheat.api.body import parse_body
-from preheat.api.openai.chat_request import ChatBody
-from preheat.billing.prices import Prices, dollars
-from preheat.errors import RequestError, SettingsError
-from preheat.files import read_text_file, valid_text
+from preheat.billing.prices import dollars
+from preheat.cli.samples import Sample
+from preheat.cli.settings import Settings
+from preheat.errors import SettingsError
+from preheat.files import read_text_file
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.config import ARCHITECTURES
 from preheat_model.errors import TemplateError
-from preheat_model.text.prompt import Conversation, PromptBuilder, RawPrompt
-from preheat_model.text.template import ChatTemplate, stored_template
+from preheat_model.text.prompt import Conversation, PromptBuilder
+from preheat_model.text.template_files import load_template
 from preheat_model.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
-
-
-class Sample(NamedTuple):
-    name: str
-    source: Conversation | RawPrompt
-
-    @classmethod
-    def of_text(cls, name: str, text: str) -> "Sample":
-        return cls(name, RawPrompt(text, adds_opening=False, parses_controls=False))
-
-    @classmethod
-    def of_file(cls, file: Path) -> "Sample":
-        """JSON with `messages`, or a list of messages, is a chat request. Anything else is text."""
-        text, fields = read_text_file(Path("/dev/stdin") if file.name == "-" else file), None
-        with contextlib.suppress(ValueError, RecursionError):
-            fields = json.loads(text)
-        if isinstance(fields, list) and fields and isinstance(fields[0], dict) and "role" in fields[0]:
-            fields = {"messages": fields}
-        if not (isinstance(fields, dict) and "messages" in fields):
-            return cls.of_text(str(file), text)
-        try:
-            return cls(str(file), parse_body(json.dumps(fields).encode(), ChatBody).neutral("").prompts[0])
-        except RequestError as error:
-            raise SettingsError(f"{file}: {error}") from None
-
 
 # One passage in two languages.
 BUILT_IN_SAMPLES = [
@@ -58,19 +30,18 @@ BUILT_IN_SAMPLES = [
 ]
 
 
-def samples_of(files: list[Path], texts: list[str]) -> list[Sample]:
-    return [*map(Sample.of_file, files), *(Sample.of_text(text[:24], valid_text(text)) for text in texts)]
-
-
 class TokenCounter:
     """Takes any model that has a tokenizer.json, also one that cannot be served."""
 
-    def __init__(self, model: str, prices: Prices) -> None:
-        self.model, self._prices, checkpoint = model, prices, Checkpoint.fetch_any(model)
-        self._tokenizer, self._config = Tokenizer(checkpoint), checkpoint.read_json("config.json", required=False)
-        self._prompts = PromptBuilder(
-            self._tokenizer, ChatTemplate(stored_template(checkpoint), self._tokenizer.named_tokens)
-        )
+    def __init__(self, model: str, settings: Settings) -> None:
+        self.model = model
+        self._prices = settings.read_prices()
+        checkpoint = Checkpoint.fetch_any(model, revision=settings.revision if model == settings.model else None)
+        self._config = checkpoint.read_json("config.json", required=False)
+        self._tokenizer = Tokenizer(checkpoint)
+        override = read_text_file(settings.chat_template) if settings.chat_template else None
+        template = load_template(checkpoint, self._tokenizer.named_tokens, override)
+        self._prompts = PromptBuilder(self._tokenizer, template, default_variables=settings.template_kwargs)
 
     def count(self, sample: Sample) -> Json:
         try:
@@ -85,6 +56,7 @@ class TokenCounter:
         return {
             "model": self.model,
             "input": sample.name,
+            "format": sample.format,
             "tokens": num_tokens,
             "unknown_tokens": sum(self._tokenizer.name_of(each) in ("<unk>", "[UNK]") for each in prompt.token_ids),
             "characters": len(prompt.text),

@@ -26,16 +26,22 @@ Columns = dict[str, Callable[[Json], str]]
 _MODEL_HELP = "A Hugging Face name, or a folder. By default, the server's."
 Model = Annotated[str | None, typer.Option("--model", "-m", help=_MODEL_HELP)]
 Models = Annotated[list[str] | None, typer.Option("--model", "-m", help=f"{_MODEL_HELP} Can be repeated.")]
-Files = Annotated[list[Path] | None, typer.Argument(help="Text, or a chat request as JSON. - is standard input.")]
+Files = Annotated[list[Path] | None, typer.Argument(help="Text, or a request as JSON. - is standard input.")]
 Texts = Annotated[list[str] | None, typer.Option("--text", help="Text in place of a file. Can be repeated.")]
+FileFormat = Annotated[
+    Literal["auto", "text", "chat", "messages", "responses", "completions"],
+    typer.Option("--format", help="How to read the files: as text, or as requests in one of the server's dialects."),
+]
 Count = Annotated[int, typer.Option(min=1, help="How many to list.")]
 
+_COUNT_SETTINGS = ("config", "prices", "chat_template", "template_kwargs")
 _SMALL_CORPUS_BYTES = 1 << 20
 _TOKEN_COLUMNS: Columns = {"token": lambda row: _quoted(row["text"]), "id": lambda row: str(row["id"])}
 _LIKENESS_COLUMNS: Columns = _TOKEN_COLUMNS | {"similarity": lambda row: f"{row['similarity']:.3f}"}
 _COUNT_COLUMNS: Columns = {
     "model": lambda row: printable(row["model"]),
     "input": lambda row: printable(row["input"]),
+    "read as": lambda row: row["format"],
     "tokens": lambda row: f"{row['tokens']:,}" + f" ({row['unknown_tokens']:,} unknown)" * bool(row["unknown_tokens"]),
     "characters": lambda row: f"{row['characters']:,}",
     "cost": lambda row: f"${row['cost']:.6f}",
@@ -71,30 +77,42 @@ def explain(settings: Settings, text: str, model: Model = None, as_json: AsJson 
 
 
 @app.command()
-@with_settings("config", "prices")
+@with_settings(*_COUNT_SETTINGS)
 def count(
-    settings: Settings, files: Files = None, texts: Texts = None, models: Models = None, as_json: AsJson = False
+    settings: Settings,
+    files: Files = None,
+    texts: Texts = None,
+    models: Models = None,
+    file_format: FileFormat = "auto",
+    as_json: AsJson = False,
 ) -> None:
-    """Count the tokens of files or chat requests, with their cost and their share of the context."""
-    from preheat.cli.counting import TokenCounter, samples_of
+    """Count the tokens of files or requests, with their cost and their share of the context."""
+    from preheat.cli.counting import TokenCounter
+    from preheat.cli.samples import samples_of
 
-    if not (samples := samples_of(files or [], texts or [])):
+    if not (samples := samples_of(files or [], texts or [], file_format)):
         raise SettingsError("Name a file, or give --text.")
-    counters = [TokenCounter(model, settings.read_prices()) for model in models or [settings.model]]
+    counters = [TokenCounter(model, settings) for model in models or [settings.model]]
     rows = [counter.count(sample) for counter in counters for sample in samples]
-    print(json.dumps({"counts": rows}) if as_json else _table(rows, _COUNT_COLUMNS, 2))
+    print(json.dumps({"counts": rows}) if as_json else _table(rows, _COUNT_COLUMNS, 3))
 
 
 @app.command()
-@with_settings("config", "prices")
+@with_settings(*_COUNT_SETTINGS)
 def compare(
-    settings: Settings, files: Files = None, texts: Texts = None, models: Models = None, as_json: AsJson = False
+    settings: Settings,
+    files: Files = None,
+    texts: Texts = None,
+    models: Models = None,
+    file_format: FileFormat = "auto",
+    as_json: AsJson = False,
 ) -> None:
     """Compare inputs with the first one, under several tokenizers. With none, an English passage with its Chinese."""
-    from preheat.cli.counting import BUILT_IN_SAMPLES, TokenCounter, samples_of
+    from preheat.cli.counting import BUILT_IN_SAMPLES, TokenCounter
+    from preheat.cli.samples import samples_of
 
-    samples, rows = samples_of(files or [], texts or []) or BUILT_IN_SAMPLES, list[Json]()
-    counters = [TokenCounter(model, settings.read_prices()) for model in models or [settings.model]]
+    samples, rows = samples_of(files or [], texts or [], file_format) or BUILT_IN_SAMPLES, list[Json]()
+    counters = [TokenCounter(model, settings) for model in models or [settings.model]]
     for counter in counters:
         counts = list(map(counter.count, samples))
         rows += (row | {"surcharge": row["tokens"] / max(counts[0]["tokens"], 1) - 1} for row in counts)
@@ -102,7 +120,7 @@ def compare(
     if as_json:
         print(json.dumps({"counts": rows, "vocabularies": vocabularies}))
     else:
-        print(_table(rows, _COUNT_COLUMNS | {"surcharge": lambda row: f"{row['surcharge']:+.0%}"}, 2), end="\n\n")
+        print(_table(rows, _COUNT_COLUMNS | {"surcharge": lambda row: f"{row['surcharge']:+.0%}"}, 3), end="\n\n")
         print(_table(vocabularies, _VOCABULARY_COLUMNS, 1))
 
 
