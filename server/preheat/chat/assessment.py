@@ -79,7 +79,7 @@ class Assessor:
             for pin in sorted(pinning.live, key=lambda pin: -pin.num_tokens):
                 if not commands or pin.expires_at > commands[-1].until + 1:
                     commands.append(Pin(request.scope, prompt.token_ids[: pin.num_tokens], pin.expires_at))
-            miss = diagnose(prompt, reuse, self._model.tokenizer)
+            miss = diagnose(prompt, reuse, self._model, request.conversation)
             miss = miss and miss._replace(path=request.origins.get(miss.path, miss.path))
             return Assessment(receipt, reuse.tokens_by_tier, miss, reports), commands
 

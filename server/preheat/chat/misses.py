@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from preheat.cache.diagnosis import recurring
+from preheat.chat.openings import Change, Opening
+from preheat.chat.served_model import ServedModel
 from preheat.engine.messages import Reuse
-from preheat_model.text.prompt import Prompt
-from preheat_model.text.tokenizer import Tokenizer
+from preheat_model.text.prompt import Conversation, Prompt
 from preheat_model.text.traced import Span
 
 Reason = Literal["changed", "template", "evicted", "expired"]
@@ -23,10 +24,16 @@ HINTS: dict[Reason, str] = {
 }
 _TOOLS_HINT = "Send the same tools, in the same order, with every request."
 _HISTORY_HINT = "Add new messages at the end, and leave earlier ones as they were."
+_OPENING_REPORTS: dict[Change, tuple[str, str]] = {
+    "tools_removed": ("tools", f"Tools were removed since an earlier request. {_TOOLS_HINT}"),
+    "tools_added": ("tools", f"Tools were added since an earlier request. {_TOOLS_HINT}"),
+    "system_removed": ("system", "The system prompt was removed since an earlier request. Send it with every request."),
+}
 
 _MIN_RECURRING, _MIN_DROPPED = 32, 16  # tokens, the template's aside
 _DEEP_IN_TEMPLATE = 4  # tokens of its own text, which is more than a role's name
 _NEAR_CHARACTERS = 24
+_OPENING_TOKENS = 8192  # of an earlier prompt, which is enough to tell what it began with
 _LEADING_REASONING = re.compile(rb"\A.*?</think>", re.DOTALL)
 
 
@@ -39,11 +46,12 @@ class Miss(NamedTuple):
     hint: str
 
 
-def diagnose(prompt: Prompt, reuse: Reuse, tokenizer: Tokenizer) -> Miss | None:
+def diagnose(prompt: Prompt, reuse: Reuse, model: ServedModel, conversation: Conversation | None) -> Miss | None:
     """The miss that lost the most tokens."""
     if not prompt.spans:
         return None
-    examiner, evidence = _Examiner(prompt, tokenizer), reuse.evidence
+    examiner = _Examiner(prompt, model, conversation)
+    evidence = reuse.evidence
     misses = [examiner.compare(evidence.num_known, rival) for rival in evidence.rivals]
     if evidence.loss and examiner.is_callers[reuse.cached_tokens : evidence.num_known].sum() >= _MIN_DROPPED:
         position = int(prompt.offsets[reuse.cached_tokens, 0])
@@ -52,8 +60,10 @@ def diagnose(prompt: Prompt, reuse: Reuse, tokenizer: Tokenizer) -> Miss | None:
 
 
 class _Examiner:
-    def __init__(self, prompt: Prompt, tokenizer: Tokenizer) -> None:
-        self._prompt, self._tokenizer = prompt, tokenizer
+    def __init__(self, prompt: Prompt, model: ServedModel, conversation: Conversation | None) -> None:
+        self._prompt = prompt
+        self._tokenizer = model.tokenizer
+        self._opening = Opening(model.prompts, conversation, prompt) if conversation else None
         self._spans = [span for span in prompt.spans if span.source.path]
         self.is_callers = np.array([*(bool(span.source.path) for span in prompt.spans), False])[prompt.span_indices]
 
@@ -66,9 +76,11 @@ class _Examiner:
             return self.report("template", position, max(lost, num_rewritten))
         if lost < _MIN_RECURRING:
             return None
-        return self.report(
-            "template" if self._is_deep_in_template(parting) else "changed", position, min(lost, len(rival))
-        )
+        lost = min(lost, len(rival))
+        if change := self._opening_change(parting, position, rival):
+            path, hint = _OPENING_REPORTS[change]
+            return Miss("changed", path, 0, lost, "", hint)
+        return self.report("template" if self._is_deep_in_template(parting) else "changed", position, lost)
 
     def report(self, reason: Reason, position: int, tokens_lost: int) -> Miss | None:
         """At the field that holds this character of the prompt, or ends at it, or else comes next."""
@@ -85,6 +97,13 @@ class _Examiner:
         elif reason == "changed" and self._is_history(span):
             hint = _HISTORY_HINT
         return Miss(reason, span.source.path, span.offset + position - span.start, tokens_lost, near, hint)
+
+    def _opening_change(self, parting: int, position: int, rival: "array[int]") -> Change | None:
+        if not (self._opening and self._opening.holds(position)):
+            return None
+        shared = self._prompt.text[: self._prompt.offsets[parting, 0]]
+        earlier = shared + self._tokenizer.spell(rival[:_OPENING_TOKENS]).decode(errors="replace")
+        return self._opening.find_change(earlier, position)
 
     def _is_history(self, span: Span) -> bool:
         return span.source.kind != "system" and span.source.item < self._spans[-1].source.item
