@@ -19,7 +19,7 @@ from preheat.errors import StorageError
 
 logger = logging.getLogger(__name__)
 
-PinStatus = Literal["pinned", "too_short", "no_room", "not_recorded"]
+PinStatus = Literal["pinned", "too_short", "no_room", "not_recorded", "cache_off"]
 
 
 class Wish(NamedTuple):

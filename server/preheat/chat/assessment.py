@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from preheat.billing.pins import PinBook, PinStatus, Prefixes
+from preheat.billing.pins import PinBook, Pinning, PinStatus, Prefixes
 from preheat.billing.prices import Prices
 from preheat.billing.receipt import PROMPT_SOURCES, PromptUse, Receipt
+from preheat.cache.keys import Retention
 from preheat.cache.prefix_cache import TIER_NAMES
 from preheat.chat.misses import Miss, diagnose
 from preheat.chat.request import ChatRequest
@@ -58,14 +59,17 @@ class Assessor:
     ) -> Assessment:
         """Unless it is a quote, the request's pins are on disk when this returns."""
         assert self._engine.info
-        max_pinned = max(self._engine.info.capacity_tokens.values()) // 2
+        max_pinned = _room_for_pins(self._engine.info.capacity_tokens, request.scope.retention)
 
         def work() -> tuple[Assessment, list[Pin]]:
             wishes = [marker.wish(prompt) for marker in request.markers]
-            prefixes = Prefixes(request.scope.owner, self._model.name, prompt.token_ids)
-            pinning = self._pins.settle(
-                prefixes, wishes, arrived_at=arrived_at, max_tokens=max_pinned, is_quote=is_quote
-            )
+            if request.scope.uses_cache:
+                prefixes = Prefixes(request.scope.owner, self._model.name, prompt.token_ids)
+                pinning = self._pins.settle(
+                    prefixes, wishes, arrived_at=arrived_at, max_tokens=max_pinned, is_quote=is_quote
+                )
+            else:  # It asked for the work to be done again, so an earlier pin does not refund that work either.
+                pinning = Pinning(statuses=["cache_off"] * len(wishes))
             counts = prompt.count_by_kind()
             receipt = Receipt(
                 prices=prices,
@@ -87,3 +91,9 @@ class Assessor:
         for command in () if is_quote else commands:
             self._engine.pin(command)
         return assessment
+
+
+def _room_for_pins(capacity_tokens: dict[str, int], retention: Retention) -> int:
+    """Half of the largest tier that the prompt may be kept in."""
+    usable = [tokens for name, tokens in capacity_tokens.items() if name != "disk" or retention == Retention.DISK]
+    return max(usable) // 2

@@ -14,7 +14,9 @@ from preheat.billing.pins import PinBook
 from preheat.billing.prices import Prices
 from preheat.billing.rates import RateLimiter
 from preheat.billing.tab import Needs, Tab
+from preheat.cache.diagnosis import Evidence
 from preheat.cache.keys import Selection
+from preheat.cache.prefix_cache import TIER_NAMES
 from preheat.cache.stores.folder import erase_stored
 from preheat.chat.assessment import Assessment, Assessor
 from preheat.chat.completion import Completion
@@ -64,7 +66,7 @@ class ChatService:
         jobs = [each.job for each in prepared]
         accounts: dict[str, Any] = {"prices": self.prices, "bookkeeper": self.bookkeeper, "limiter": self.limiter}
         tab = Tab(request_id=request_id, key=key, user=request.user, model=self.model.name, **accounts)
-        await tab.open(_needs(jobs, may_pin=bool(request.markers)))
+        await tab.open(_needs(jobs, may_pin=bool(request.markers) and request.scope.uses_cache))
         try:
             ticket = self.engine.submit(*jobs)
         except RequestError:
@@ -80,7 +82,8 @@ class ChatService:
         def on_reply(output: Output) -> None:
             conversation = request.conversation
             is_new_turn = conversation and conversation.ending == "new_reply"
-            if self._preheats and conversation and is_new_turn and not self.was_erased(request, arrived_at):
+            may_be_kept = request.scope.uses_cache and not self.was_erased(request, arrived_at)
+            if self._preheats and conversation and is_new_turn and may_be_kept:
                 reply = output.as_message(with_reasoning=False)  # with it, the history is as it was just computed
                 self._preheater.note(conversation, reply, request.scope)
 
@@ -105,7 +108,10 @@ class ChatService:
         prepared = await self._prepare(request)
         ReplyRoom(request, prepared)  # It refuses what would be refused.
         ((prompt, job, _),) = prepared
-        reuse = await self.engine.ask(LookUp(request.scope, prompt.token_ids))
+        if request.scope.uses_cache:
+            reuse = await self.engine.ask(LookUp(request.scope, prompt.token_ids))
+        else:
+            reuse = Reuse(dict.fromkeys(TIER_NAMES, 0), Evidence())
         assessment = await self._assessor.assess(request, prompt, reuse, self.prices, time.time(), is_quote=True)
         return assessment, job.max_tokens * job.num_choices
 
