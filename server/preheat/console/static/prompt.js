@@ -58,7 +58,8 @@ function reportedMiss(turn, tokens) {
 
 /** The server reports a change only if much text recurs after it. The page knows of every edit. */
 function missOfEdit(turn, tokens) {
-  if (!turn.changesSystemPrompt) return null;
+  const wasReadWhole = turn.receipt.promptTokens >= tokens.length;
+  if (!turn.changesSystemPrompt || !wasReadWhole) return null;
   const index = turn.receipt.cachedTokens;
   const questionPath = tokens.findLast((token) => token.source === "user")?.path;
   const lost = tokens.findIndex((token) => token.path === questionPath) - index;
