@@ -42,6 +42,7 @@ class Completion:
     """Whoever starts one must `close` it, however it ends.
 
     A task of its own follows the worker's events. So stops, the budget and the bill never wait for the reader.
+    If the reader falls far behind, the worker pauses this request.
     """
 
     prepared: list[Prepared]
@@ -69,6 +70,7 @@ class Completion:
         self._num_unfinished = len(self.outputs)
         self._num_allowed_tokens = 0
         self._unread: dict[int, Delta] = {}
+        self._num_unread_tokens = 0
         self._has_news = asyncio.Event()
         self._error: Exception | None = None
         self._settling: asyncio.Task[Assessment] | None = None
@@ -81,6 +83,8 @@ class Completion:
             if self._unread:
                 deltas = list(self._unread.values())
                 self._unread = {}
+                self._num_unread_tokens = 0
+                self.ticket.hold(0)
                 yield deltas
             elif self._error:
                 raise self._error
@@ -170,6 +174,7 @@ class Completion:
                 self._take_news(event)
                 has_output |= isinstance(event, Prefilled)
         if has_output:
+            self.ticket.hold(self._num_unread_tokens)
             self._time_tokens()
             self._has_news.set()
 
@@ -186,6 +191,7 @@ class Completion:
             is_allowed = self._num_allowed_tokens < self.tab.allowance or await self.tab.extend()
             self._num_allowed_tokens += is_allowed
         delta = self._delta_of(run, token.choice)  # Only now, since the reader may take the deltas during a wait.
+        self._num_unread_tokens += 1
         if is_allowed:
             parser.push(token, delta)
         else:

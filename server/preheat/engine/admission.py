@@ -39,7 +39,7 @@ class Admission:
         """If it lacks nothing, it afterwards has a lease or waits for another sequence."""
         if sequence.waits_for:
             leader, num_shared = sequence.waits_for
-            if leader.lease and leader.num_computed_tokens < num_shared:
+            if leader.lease and not leader.state.is_paused and leader.num_computed_tokens < num_shared:
                 return None
         state = sequence.state
         least = 0 if state.is_admitted else self._min_tokens
@@ -135,6 +135,8 @@ def _find_leader(
 ) -> tuple[Sequence, int] | None:
     """A running sequence that is about to get the KV that this one needs first, and how many tokens they share."""
     for other in running:
+        if other.state.is_paused:
+            continue
         if other.state is sequence.state and not sequence.state.is_admitted:
             return other, other.num_computed_tokens + 1  # what a job reuses is settled by its first choice
         if (

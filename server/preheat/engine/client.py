@@ -17,6 +17,7 @@ from preheat.engine.messages import (
     Failed,
     Job,
     Load,
+    Pause,
     Pin,
     Progress,
     Question,
@@ -36,19 +37,28 @@ logger = logging.getLogger(__name__)
 
 State = Literal["starting", "ready", "restarting", "stopping"]
 _MAX_RESTART_DELAY_SECONDS = 30
+_MAX_BACKLOG = 1024
+_MAX_BACKLOG_PER_CHOICE = 8
 
 
 class Ticket:
-    """The jobs of one request. Its holder must `close` it."""
+    """The jobs of one request. Its holder must `close` it.
 
-    def __init__(self, engine: "Engine", job_ids: list[int], tenant: str) -> None:
+    The jobs pause while too many of their events wait, here or with the holder.
+    """
+
+    def __init__(self, engine: "Engine", job_ids: list[int], tenant: str, num_choices: int) -> None:
         self._engine, self.job_ids, self.tenant = engine, job_ids, tenant
         self._events: list[Progress] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
+        self._max_backlog = _MAX_BACKLOG + _MAX_BACKLOG_PER_CHOICE * num_choices
+        self._num_held = 0
+        self._is_paused = False
 
     async def next_events(self) -> list[Progress]:
-        """All that has arrived since the last call, so a slow reader catches up in one go."""
+        """All that has arrived since the last call."""
+        self._pace()
         while not self._events:
             if self._error:
                 raise self._error
@@ -59,6 +69,11 @@ class Ticket:
     def take_events(self) -> list[Progress]:
         events, self._events = self._events, []
         return events
+
+    def hold(self, num_events: int) -> None:
+        """Say how many of the events that were taken have not yet been passed on."""
+        self._num_held = num_events
+        self._pace()
 
     async def withdraw(self, job_id: int) -> int | None:
         """Cancel a job. All of its events have been delivered when this returns what the worker answered."""
@@ -72,6 +87,7 @@ class Ticket:
             self._error = event
         else:
             self._events.append(event)
+            self._pace()
         self._changed.set()
 
     def stop_choice(self, job_id: int, choice: int) -> None:
@@ -80,6 +96,13 @@ class Ticket:
     def close(self) -> None:
         for job_id in self.job_ids:
             self._engine.cancel(Cancel(job_id))
+
+    def _pace(self) -> None:
+        is_behind = len(self._events) + self._num_held > self._max_backlog
+        if is_behind != self._is_paused:
+            self._is_paused = is_behind
+            for job_id in self.job_ids:
+                self._engine.pause(Pause(job_id, is_behind))
 
 
 class Engine:
@@ -124,7 +147,7 @@ class Engine:
         if any(len(job.prompt) + job.max_tokens > info.max_context for job in jobs):
             raise UnavailableError("The worker has restarted with a shorter context. Try again.", code="worker_stopped")
         self.interrupt_background()
-        ticket = Ticket(self, [next(self._ids) for _ in jobs], tenant)
+        ticket = Ticket(self, [next(self._ids) for _ in jobs], tenant, sum(job.num_choices for job in jobs))
         if jobs[0].is_background:
             self._background = ticket
         self._tickets |= dict.fromkeys(ticket.job_ids, ticket)
@@ -136,6 +159,10 @@ class Engine:
             self._send(command)
             if command.choice is None and self._tickets.pop(command.job_id) is self._background:
                 self._background = None
+
+    def pause(self, command: Pause) -> None:
+        if command.job_id in self._tickets:
+            self._send(command)
 
     def interrupt_background(self) -> None:
         if ticket := self._background:

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 
 from preheat.cache.pool import PagePool
 from preheat.engine.admission import Admission, Lack
-from preheat.engine.sequence import Sequence
+from preheat.engine.sequence import JobState, Sequence
 from preheat_model.batch import PAGE_SIZE, pages_for
 
 
@@ -13,13 +13,14 @@ class Lineup:
         self._admission, self._pool, self._max_running = admission, pool, max_running
         self._lines = defaultdict[str, deque[Sequence]](deque)  # the tenant that was served longest ago comes first
         self.running: list[Sequence] = []  # oldest first
+        self._parked: set[Sequence] = set()  # They are paused and hold no pages, so they stand in no line.
         self.num_preemptions = 0
         self.awaits_pause = False
         """Someone is to be set aside as soon as no step is in flight."""
 
     @property
     def num_waiting(self) -> int:
-        return sum(map(len, self._lines.values()))
+        return sum(map(len, self._lines.values())) + len(self._parked)
 
     def add(self, sequences: list[Sequence]) -> None:
         tenant = sequences[0].owner.tenant
@@ -32,8 +33,21 @@ class Lineup:
             self._admission.release(sequence)
             self.running.remove(sequence)
             sequence.state.num_running -= 1
+        elif sequence in self._parked:
+            self._parked.remove(sequence)
         else:
             self._lines[sequence.owner.tenant].remove(sequence)
+
+    def pause(self, state: JobState, is_paused: bool) -> None:
+        """Those that hold pages keep them for as long as nobody else lacks room."""
+        state.is_paused = is_paused
+        waiting = [sequence for sequence in state.sequences if not sequence.lease]
+        for sequence in waiting:
+            self.remove(sequence)
+        if is_paused:
+            self._parked.update(waiting)
+        elif waiting:
+            self.add(waiting)
 
     def refill(self) -> None:
         """Give each running sequence a page for its next token, and admit those that there is room for."""
@@ -75,31 +89,41 @@ class Lineup:
             del self._lines[tenant]
 
     def _seat(self, sequence: Sequence) -> Lack | None:
-        """Another tenant must make room, if it then still has the larger share."""
+        """A paused sequence must make room. So must another tenant, if it then still has the larger share."""
         while True:
             lack = (
                 self._admission.try_admit(sequence, self.running) if len(self.running) < self._max_running else "room"
             )
-            if not lack or not (rival := self._greediest()) or rival.owner.tenant == sequence.owner.tenant:
-                return lack
-            shares = self._shares([*(other for other in self.running if other is not rival), sequence])
-            if shares[rival.owner.tenant] < shares[sequence.owner.tenant]:
+            if not lack or not (rival := self._greediest()) or not self._must_yield(rival, sequence):
                 return lack
             if rival.num_scheduled_tokens > rival.num_computed_tokens:
                 self.awaits_pause = True
                 return "room"
             self._set_aside(rival)
 
+    def _must_yield(self, rival: Sequence, newcomer: Sequence) -> bool:
+        if rival.state.is_paused:
+            return True
+        if rival.owner.tenant == newcomer.owner.tenant:
+            return False
+        shares = self._shares([*(other for other in self.running if other is not rival), newcomer])
+        return shares[rival.owner.tenant] >= shares[newcomer.owner.tenant]
+
     def _set_aside(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self._lines[sequence.owner.tenant].appendleft(sequence)
+        if sequence.state.is_paused:
+            self._parked.add(sequence)
+        else:
+            self._lines[sequence.owner.tenant].appendleft(sequence)
         self.num_preemptions += 1
 
     def _greediest(self) -> Sequence | None:
-        """The youngest sequence of the tenant with the largest share."""
+        """A paused sequence, or else the youngest of the tenant with the largest share."""
         shares = self._shares()
         movable = (sequence for sequence in reversed(self.running) if not sequence.is_loading)
-        return max(movable, key=lambda sequence: shares[sequence.owner.tenant], default=None)
+        return max(
+            movable, key=lambda sequence: (sequence.state.is_paused, shares[sequence.owner.tenant]), default=None
+        )
 
     def _shares(self, sequences: list[Sequence] | None = None) -> defaultdict[str, float]:
         """Each tenant's part of the places or of the pages, whichever is larger."""

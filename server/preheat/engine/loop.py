@@ -21,6 +21,7 @@ from preheat.engine.messages import (
     LookUp,
     MeasureMemory,
     MeasureUse,
+    Pause,
     Pin,
     Report,
     Submit,
@@ -106,6 +107,8 @@ class StepLoop:
                     self._submit(job_id, job)
             case Cancel(job_id, choice):
                 self._scheduler.cancel(job_id, choice)
+            case Pause(job_id, is_paused):
+                self._scheduler.pause(job_id, is_paused)
             case Pin(scope, token_ids, until):
                 self._cache.pin(scope.owner, token_ids, until)
             case Ask(question_id, LookUp(scope, prompt)):

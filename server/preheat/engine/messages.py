@@ -110,6 +110,13 @@ class Cancel(NamedTuple):
     """None cancels all choices."""
 
 
+class Pause(NamedTuple):
+    """A paused job computes nothing, and gives up its places and pages to any other that needs them."""
+
+    job_id: int
+    is_paused: bool
+
+
 class Pin(NamedTuple):
     scope: Scope
     token_ids: "array[int]"
@@ -162,7 +169,7 @@ class Ask(NamedTuple):
     question: Question
 
 
-Command = Submit | Cancel | Pin | Ask
+Command = Submit | Cancel | Pause | Pin | Ask
 
 
 # From the worker: a Starting, the check's Comparisons, and a Ready or a LoadError. Then one Report for each step,

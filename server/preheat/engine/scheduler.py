@@ -61,6 +61,10 @@ class Scheduler:
             if choice in (None, sequence.choice):
                 self._end(sequence)
 
+    def pause(self, job_id: int, is_paused: bool) -> None:
+        if (state := self._jobs.get(job_id)) and state.is_paused != is_paused:
+            self.lineup.pause(state, is_paused)
+
     def withdraw(self, job_id: int) -> int | None:
         """Cancel a job, and tell how many of its tokens have had KV. None if it had ended."""
         state = self._jobs.get(job_id)
@@ -88,9 +92,10 @@ class Scheduler:
         """Not if a draw or a draft needs the token in flight on the host, or if someone might have to be preempted."""
         if in_flight.drafts or self.lineup.awaits_pause or self.pool.num_available < len(self.running):
             return False
-        if any(sequence.job.needs_history for sequence in self.running):
+        active = [sequence for sequence in self.running if not sequence.state.is_paused]
+        if any(sequence.job.needs_history for sequence in active):
             return False
-        return not (in_flight.only_decodes and self._propose(self.running))
+        return not (in_flight.only_decodes and self._propose(active))
 
     def plan(self) -> Step | None:
         self.lineup.refill()

@@ -24,6 +24,7 @@ class JobState:
     num_running: int = 0
     visit: Visit | None = None
     is_admitted: bool = False
+    is_paused: bool = False
     is_erased: bool = False
     """Its scope was erased after it arrived, so it caches nothing."""
     grammar: Future[Matcher] | None = None
@@ -84,9 +85,9 @@ class Sequence:
 
     @property
     def num_tokens_behind(self) -> int:
-        """Zero while loading, and if the token in flight will be the last."""
+        """Zero while loading or paused, and if the token in flight will be the last."""
         job, num_known = self.job, len(self.token_ids) + self.num_pending_tokens
-        if self.is_loading or 0 < job.max_tokens <= num_known - len(job.prompt):
+        if self.is_loading or self.state.is_paused or 0 < job.max_tokens <= num_known - len(job.prompt):
             return 0
         return num_known - self.num_scheduled_tokens
 
