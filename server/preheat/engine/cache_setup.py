@@ -8,12 +8,12 @@ from preheat.cache.index import PrefixIndex
 from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.stores.catalog import NewerFormatError
-from preheat.cache.stores.disk import DiskSettings, DiskStore
+from preheat.cache.stores.disk import DiskSettings, DiskStore, entry_bytes
 from preheat.cache.stores.ram import RamStore
 from preheat.cache.tier import Post, Tier
 from preheat.engine.memory_claims import claim_memory
 from preheat.engine.messages import CacheConfig
-from preheat.sizes import format_bytes
+from preheat.sizes import UNIT_HINT, format_bytes
 from preheat_model import host
 from preheat_model.backends.base import Backend
 from preheat_model.backends.devices import count_nvidia_gpus
@@ -23,19 +23,34 @@ from preheat_model.errors import LoadError, first_line
 logger = logging.getLogger(__name__)
 
 _MIN_PAGES = 4
+_MAX_SECONDS_PER_PAGE = 10
+
+
+def require_usable_sizes(config: CacheConfig, page_bytes: int) -> None:
+    """A tier that is too small for one page would silently store nothing. Zero turns a lower tier off."""
+    ram_slab_bytes = 1 << (page_bytes - 1).bit_length()  # RAM is taken in powers of two.
+    limits = (
+        ("--cache-device", config.device_bytes, _MIN_PAGES * page_bytes),
+        ("--cache-ram", config.ram_bytes or None, ram_slab_bytes),
+        ("--cache-disk", config.disk_bytes or None, entry_bytes(page_bytes)),
+        ("--cache-write-rate", config.disk_write_rate, math.ceil(page_bytes / _MAX_SECONDS_PER_PAGE)),
+    )
+    for flag, size, least in limits:
+        if size is not None and size < least:
+            raise LoadError(
+                f"{flag} is too small: it is {format_bytes(size)}, "
+                f"and this model needs at least {math.ceil(least / 1024)}KiB. {UNIT_HINT}"
+            )
 
 
 def count_pages(backend: Backend, pool_bytes: int | None, page_bytes: int) -> int:
-    least = _MIN_PAGES * page_bytes
     if pool_bytes is None:
         pool_bytes = backend.free_bytes()
         if not backend.has_own_memory:
             pool_bytes = min(pool_bytes, claim_memory(None))
-        if pool_bytes < least:
+        if pool_bytes < _MIN_PAGES * page_bytes:
             raise LoadError(f"Too little memory on {backend.device} is left for the cache. Use a smaller model.")
         return pool_bytes // page_bytes
-    if pool_bytes < least:
-        raise LoadError(f"--cache-device is too small: this model needs at least {format_bytes(least)}.")
     require_memory(pool_bytes, backend.free_bytes(), f"on {backend.device} for --cache-device")
     if not backend.has_own_memory:
         claim_memory(pool_bytes)

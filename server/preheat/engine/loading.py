@@ -12,7 +12,7 @@ from preheat.cache.stores.disk import DiskStore
 from preheat.cache.tier import Post
 from preheat.engine import self_check
 from preheat.engine.budget import PrefillBudget
-from preheat.engine.cache_setup import count_pages, open_cache, require_memory
+from preheat.engine.cache_setup import count_pages, open_cache, require_memory, require_usable_sizes
 from preheat.engine.drafts.drafter import Drafter
 from preheat.engine.heartbeat import watching_progress
 from preheat.engine.messages import Deadline, Ready, Starting, WorkerConfig
@@ -44,6 +44,8 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
         quantize=config.quantize,
     )
     tell(Starting(backend.path, backend.uses_dependent_launch, backend.describe_stack(), backend.obstacles))
+    bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
+    require_usable_sizes(config.cache, bytes_per_token * PAGE_SIZE)
     weights: Weights = RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint)
     weight_bytes = int(model.num_parameters * backend.bytes_per_weight)
     require_memory(weight_bytes, backend.free_bytes(), f"on {backend.device} for the model's weights")
@@ -56,7 +58,6 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
     with watching_progress(tell, weight_bytes):
         runner = Runner(decoder, grammars.result())
         backend.set_aside_memory_for(runner.run_costliest, config.max_context)
-        bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
         num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
         max_context = min(config.max_context, num_pages * PAGE_SIZE)
         extent = Extent.fitting(backend, num_pages, max_context)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -28,6 +29,11 @@ class DiskSettings(NamedTuple):
     data_dir: Path
     max_bytes: int | None
     expiry_seconds: float
+
+
+def entry_bytes(page_bytes: int) -> int:
+    """What a page takes on disk: its file, in whole blocks, and its row in the catalog."""
+    return math.ceil((page_bytes + HEADER_BYTES) / _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
 
 
 _P = ParamSpec("_P")
@@ -59,7 +65,7 @@ class DiskStore:
         self.folder = CacheFolder(settings.data_dir)
         self.tidy_seconds = tidy_interval(settings.expiry_seconds)
         self._rows_at_start = self.folder.catalog.rows(model_key)
-        self._entry_bytes = -(-(mover.page_bytes + HEADER_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES + _ROW_BYTES
+        self._entry_bytes = entry_bytes(mover.page_bytes)
         self.max_bytes = settings.max_bytes or min(_DEFAULT_MAX_BYTES, self._room() // 4)
         self.capacity_pages = min(self.max_bytes, self._room()) // self._entry_bytes
         self._write_buffer, *for_readers = mover.host_buffers(1 + _NUM_READERS)
