@@ -3,6 +3,9 @@
 import json
 import shutil
 import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -12,6 +15,8 @@ from preheat.cli.settings import load_settings
 from preheat.errors import SettingsError
 from tests.support.live import LiveServer, user, wait_for
 from tests.support.storage import Store
+
+FROZEN_CACHE = Path(__file__).parents[1] / "formats/version_2/cache"
 
 
 def run(*arguments):
@@ -54,6 +59,7 @@ def test_a_hang_up_reloads_the_prices_and_cuts_no_stream(tiny_folder, tmp_path):
         stream = live.client.chat.completions.create(model="any", messages=user("Hi"), stream=True, **options)
         prices.write_text("input = 2\noutput = 2")
         live.process.send_signal(signal.SIGHUP)
+        live.worker.send_signal(signal.SIGHUP)  # A terminal that closes signals both.
         wait_for(lambda: "Reloaded the prices" in live.log)
         live.worker.resume()
         *_, last = stream
@@ -106,3 +112,21 @@ def test_commands_that_read_or_erase_refuse_a_missing_folder(tmp_path, command):
 def test_values_that_would_silently_mean_something_else(flags, message):
     with pytest.raises(SettingsError, match=message):
         load_settings(flags)
+
+
+def test_prompts_of_an_earlier_run_expire_under_a_server_with_no_disk_tier(tiny_folder, tmp_path):
+    shutil.copytree(FROZEN_CACHE, tmp_path / "cache")
+
+    def update_pages(change):
+        with closing(sqlite3.connect(tmp_path / "cache/catalog.sqlite")) as catalog, catalog:
+            catalog.execute(f"UPDATE pages SET {change}")
+
+    def count_pages():
+        return len(list((tmp_path / "cache/pages").iterdir()))
+
+    update_pages("pinned_until = 0 WHERE depth = 3")
+    with LiveServer(tiny_folder, "--data-dir", tmp_path, "--cache-disk", 0, "--cache-days", 0.001) as live:
+        assert count_pages() == 2
+        assert "earlier ones stay in" in live.log
+        update_pages("pinned_until = 0")
+        wait_for(lambda: count_pages() == 0, 30)

@@ -93,7 +93,6 @@ class PromptBuilder:
         self,
         tokenizer: Tokenizer,
         template: ChatTemplate,
-        memo_bytes: int = _MEMO_BYTES,
         *,
         default_variables: Mapping[str, Any] | None = None,
     ) -> None:
@@ -101,11 +100,14 @@ class PromptBuilder:
         self._default_variables = default_variables or {}
         self.template = FittedTemplate(template, self._default_variables)
         self._guard = ControlGuard(tokenizer.controls)
-        self._memo = LRUCache[Hashable, tuple[Encoded, int]](memo_bytes, getsizeof=lambda entry: entry[1])
+        self._memo = LRUCache[Hashable, tuple[Encoded, int]](_MEMO_BYTES, getsizeof=lambda entry: entry[1])
         self._memo_lock = threading.Lock()
 
     def build(self, source: Conversation | RawPrompt, *, owner: Hashable = None, max_tokens: int = 2**31) -> Prompt:
-        """Runs of text are remembered for each `owner` apart, so that timing tells nothing of others' prompts."""
+        """Runs of text are remembered for each `owner` apart, so that timing tells nothing of others' prompts.
+
+        With no owner, nothing is remembered.
+        """
         if isinstance(source, Conversation):
             if not (rendered := self._render(source)):
                 raise TemplateError("The model's chat template made an empty prompt of the messages.")
@@ -200,7 +202,7 @@ class PromptBuilder:
             with self._memo_lock:
                 for run in new:
                     size = sys.getsizeof(run[0]) + 12 * len(known[run].token_ids) + _ENTRY_OVERHEAD
-                    if size <= self._memo.maxsize:
+                    if owner is not None and size <= self._memo.maxsize:
                         self._memo[owner, run] = known[run], size
         return [known[run] for run in runs]
 

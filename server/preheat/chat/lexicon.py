@@ -29,7 +29,7 @@ class Lexicon:
 
     @cached_property
     def _builder(self) -> PromptBuilder:
-        return PromptBuilder(self._tokenizer, ChatTemplate(CHATML, {}), memo_bytes=0)
+        return PromptBuilder(self._tokenizer, ChatTemplate(CHATML, {}))
 
     def describe(self, token_id: int) -> Json:
         """`text` spells a part of a character as escapes. `name` is the token as the vocabulary writes it."""

@@ -93,7 +93,9 @@ class Preparer:
             if self._request.num_characters > MAX_PROMPT_CHARACTERS:
                 self._require_context_for(source)
                 raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", path)
-            return self._model.prompts.build(source, owner=self._request.scope, max_tokens=self._max_context - 1)
+            scope = self._request.scope
+            owner = scope if scope.uses_cache else None
+            return self._model.prompts.build(source, owner=owner, max_tokens=self._max_context - 1)
         except PromptTooLongError as error:
             raise ContextLengthError(error, self._max_context, path) from None
         except TemplateError as error:
