@@ -94,8 +94,18 @@ def test_no_page_escapes_erasure_or_expiry(sound, tmp_path):
         flip(folder, place, bit)
         erase_stored(folder, Selection.of("acme", "salt"))
         assert len(files(folder)) in (0, PAGES_EACH), (place, bit)
-        CacheFolder(folder).expire(time.time() + 9 * DAY, 7 * DAY)
+        for days in (0, 8):
+            CacheFolder(folder).expire(time.time() + days * DAY, 7 * DAY)
         assert files(folder) == [], (place, bit)
+
+
+def test_a_last_use_in_the_future_costs_no_page_and_delays_no_expiry(sound, tmp_path):
+    folder = CacheFolder(shutil.copytree(sound, tmp_path / "data"))
+    long_ago = time.time() - 400 * DAY
+    folder.expire(long_ago, 7 * DAY)
+    assert len(folder.catalog.keys()) == 2 * PAGES_EACH
+    folder.expire(long_ago + 8 * DAY, 7 * DAY)
+    assert not folder.catalog.keys()
 
 
 def test_a_newer_catalog_is_left_alone(sound, tmp_path):

@@ -124,6 +124,7 @@ def test_prompts_of_an_earlier_run_expire_under_a_server_with_no_disk_tier(tiny_
     def count_pages():
         return len(list((tmp_path / "cache/pages").iterdir()))
 
+    update_pages("used_at = 0")
     update_pages("pinned_until = 0 WHERE depth = 3")
     with LiveServer(tiny_folder, "--data-dir", tmp_path, "--cache-disk", 0, "--cache-days", 0.001) as live:
         assert count_pages() == 2

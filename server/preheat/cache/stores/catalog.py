@@ -158,6 +158,10 @@ class Catalog:
         shares = fair_shares({tenant: used_at for tenant, _, used_at in rows}, max_bytes, now)
         return {tenant: size - shares[tenant] for tenant, size, _ in rows}
 
+    def cap_last_use(self, now: float) -> None:
+        """A time in the future, from a wrong clock or a flipped bit, would put off the page's expiry."""
+        self._db.execute("UPDATE pages SET used_at = :now WHERE used_at > :now", {"now": now})
+
     def unused_since(self, cutoff: float, now: float) -> list[bytes]:
         query = "SELECT key FROM pages WHERE used_at < ? AND pinned_until <= ?"
         return [key for (key,) in self._db.execute(query, [cutoff, now])]

@@ -1,12 +1,10 @@
 """Tells a damaged catalog from a sound one. SQLite checks its own structure, but has no checksums over values."""
 
 import sqlite3
-import time
 from typing import NamedTuple, get_type_hints
 
 from preheat.cache.keys import Owner, page_key, root_key
 
-_CLOCK_SKEW_SECONDS = 24 * 3600
 _END_OF_TIME = 1e10  # the year 2286
 
 # These tell of the machine or of another process, and need not last. A flipped bit can cause any other.
@@ -61,11 +59,10 @@ def check_contents(db: sqlite3.Connection) -> None:
     if db.execute("SELECT size FROM total").fetchall() != [(sum(row.size for row in rows),)]:
         raise DamageError("its sizes do not add up")
     by_key = {row.key: row for row in rows}
-    now = time.time()
     for row in rows:
         if not _follows_its_parent(row, by_key.get(row.parent)):
             raise DamageError("a page does not match its name")
-        if not _has_possible_times(row, now):
+        if max(abs(row.used_at), abs(row.rank), row.pinned_until) > _END_OF_TIME:
             raise DamageError("a page has an impossible time")
 
 
@@ -77,7 +74,3 @@ def _follows_its_parent(row: _StoredRow, parent: _StoredRow | None) -> bool:
     if parent is None:  # It was evicted or dropped first.
         return True
     return (row.tenant, row.owner, row.model) == (parent.tenant, parent.owner, parent.model)
-
-
-def _has_possible_times(row: _StoredRow, now: float) -> bool:
-    return row.used_at < now + _CLOCK_SKEW_SECONDS and abs(row.rank) < _END_OF_TIME and row.pinned_until < _END_OF_TIME

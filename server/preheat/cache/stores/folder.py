@@ -92,6 +92,7 @@ class CacheFolder:
 
     def expire(self, now: float, expiry_seconds: float) -> None:
         with self.catalog.transaction():
+            self.catalog.cap_last_use(now)
             self.remove(self.catalog.unused_since(now - expiry_seconds, now))
         self.remove_strays()
 
