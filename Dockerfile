@@ -40,7 +40,9 @@ CMD ["serve"]
 # Triton compiles a small C launcher at run time. Numba needs no compiler.
 FROM runtime AS cuda
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Some platforms, such as GKE, mount the driver in /usr/local/nvidia and leave the paths to the image.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=build-cuda /opt/preheat /opt/preheat
 USER 10001
 

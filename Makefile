@@ -2,14 +2,18 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint format check-install benchmark gpu
+.PHONY: run test test-slow lint format check-install benchmark gpu gpu-kit
 
 run: .venv/installed
 	$(BIN)/preheat serve "$(MODEL)" $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -29,6 +33,9 @@ benchmark: .venv/installed-dev
 
 gpu: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+gpu-kit: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu.pack $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,129 +1,133 @@
-"""Run the GPU tests, then print each GPU workload's figure beside its limit on this card and beside `transformers`."""
+"""Checks, tests and times a GPU within a limit of time, the most informative stage first.
+
+Each result goes to report.txt as it comes, and all else to log.txt. So a run that is cut short loses nothing.
+"""
 
 import argparse
-import gc
+import contextlib
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-import traceback
-from collections.abc import Callable
-from functools import partial
-from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
-import torch
-import uvloop
+import psutil
 
-from benchmarks.compare import markdown
-from benchmarks.gpu import workloads
-from benchmarks.gpu.limits import Limits
-from benchmarks.gpu.peer import Peer
-from benchmarks.gpu.rows import LARGE, SMALL, Row, all_rows
-from benchmarks.gpu.steps import print_profiles
-from benchmarks.servers import Server, preheat_command, running
-from benchmarks.workloads import Prompts
-
-_FAILED = "failed"
+_ROOT = Path(__file__).parents[2]
+_SMALL_ROWS = "^0.6B"
+_LARGE_ROWS = "^8B"
 
 
-def _cell(name: str, measure: Callable[[], float | None]) -> str:
-    """One failure must not cost the rest of the run."""
-    try:
-        cell = _number(measure())
-    except Exception:
-        traceback.print_exc()
-        cell = _FAILED
-    print(f"{name}: {cell}", file=sys.stderr, flush=True)
-    return cell
+class Stage(NamedTuple):
+    name: str
+    arguments: list[str]
+    """Python's."""
+    share: float
+    """The most that it may take of the run's time, so that one that hangs leaves room for the others."""
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.{0 if value >= 100 else 1}f}"
+def all_stages(options: argparse.Namespace, models: Path) -> list[Stage]:
+    def measure(stage: str, *patterns: str) -> list[str]:
+        flags = [f"--data={options.data}", f"--models={models}", *(f"--rows={each}" for each in patterns)]
+        return ["-m", "benchmarks.gpu.measure", stage, *flags, *["--trial"] * options.trial]
+
+    def check(model: str) -> list[str]:
+        device = "cpu" if options.trial else "cuda"
+        return ["-m", "preheat", "check", str(models / model), "--random-weights", "--device", device]
+
+    # Compiling for other cards needs no GPU, and a trial would spend its time in Triton's interpreter.
+    tests = ["tests/gpu/test_memory.py"] if options.trial else ["tests/gpu", "--ignore=tests/gpu/test_compiling.py"]
+    stages = [
+        Stage("check 0.6B", check("qwen3-0.6b"), 0.45),
+        Stage("rows 0.6B", measure("ours", _SMALL_ROWS, options.rows), 0.35),
+        Stage("tests", ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *tests], 0.4),
+        Stage("check 8B", check("qwen3-8b"), 0.3),
+        Stage("rows 8B", measure("ours", _LARGE_ROWS, options.rows), 0.4),
+        Stage("profile", measure("profile"), 0.2),
+        Stage("transformers", measure("peer", options.rows), 0.4),
+    ]
+    wanted = [stage for stage in stages if options.stages.search(stage.name)]
+    if len(wanted) == 1:
+        wanted = [wanted[0]._replace(share=1)]
+    return [Stage("configs", measure("models"), 0.2), *wanted]
 
 
-def _ask(row: Row, server: Server) -> float | None:
-    return uvloop.run(row.ours(server.base_url)) if row.ours else server.start_seconds
+def run_stage(stage: Stage, seconds: float, report: TextIO, log: TextIO) -> str:
+    """Returns how it ended."""
+    command = [sys.executable, "-u", *stage.arguments]
+    was_stopped = threading.Event()
+    with psutil.Popen(command, cwd=_ROOT, stdout=subprocess.PIPE, stderr=log, text=True) as process:
+
+        def stop() -> None:
+            was_stopped.set()
+            for member in [*process.children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+        timer = threading.Timer(seconds, stop)
+        timer.start()
+        try:
+            for line in process.stdout:
+                _say(report, line.rstrip())
+            status = process.wait()
+        finally:
+            timer.cancel()
+    if was_stopped.is_set():
+        return "OUT OF TIME"
+    return "FAILED" if status else "done"
 
 
-def measure_ours(rows: list[Row], folders: dict[str, Path], device: str) -> dict[str, str]:
-    cells: dict[str, str] = {}
-    for setup, some in groupby(rows, lambda row: row.setup):
-        # Random weights soon repeat themselves, which would flatter drafts.
-        flags = f"--random-weights --no-speculation --device {device} --data-dir {{scratch}} {setup.flags}"
-        command = preheat_command(str(folders[setup.model]), flags)
-        with running(workloads.changed_worker(setup.change, command) if setup.change else command) as server:
-            cells |= {row.name: _cell(row.name, partial(_ask, row, server)) for row in some}
-        time.sleep(2)  # the driver takes a moment to free a killed worker's memory
-    return cells
-
-
-def measure_peer(rows: list[Row], folder: Path, device: torch.device) -> dict[str, str]:
-    peer, cells = Peer(folder, device), {}
-    for row in rows:
-        if row.peer:
-            cells[row.name] = _cell(f"transformers, {row.name}", partial(row.peer, peer))
-            _free_memory()
-    return cells
-
-
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _say(report: TextIO, line: str) -> None:
+    print(line, flush=True)
+    print(line, file=report, flush=True)
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("PREHEAT_TEST_DATA"), help="holds qwen3-0.6b/")
-    parser.add_argument("--rows", type=re.compile, default="", metavar="PATTERN", help="only the rows that match")
-    parser.add_argument("--no-tests", action="store_true")
-    parser.add_argument("--no-peer", action="store_true")
-    parser.add_argument("--profile", action="store_true", help="also say where single steps spend their time")
+    parser.add_argument("--out", type=Path, default="dist/gpu-results", help="the folder for the report and the log")
+    parser.add_argument("--minutes", type=float, default=9, help="for the whole run")
+    parser.add_argument("--stages", type=re.compile, default="", metavar="PATTERN", help="only the stages that match")
+    parser.add_argument("--rows", default="", metavar="PATTERN", help="only the rows that match")
     parser.add_argument("--trial", action="store_true", help="try this command on a CPU, with everything tiny")
     options = parser.parse_args()
     if options.data is None:
         parser.error("name the folder of test data with --data or PREHEAT_TEST_DATA")
-    if not (options.trial or torch.cuda.is_available()):
-        parser.error("torch finds no CUDA GPU. `python -m benchmarks.gpu.host` times all but the GPU's part.")
+    options.data = options.data.resolve()
     return options
 
 
 def main() -> None:
     options = parse_options()
-    device, shrink = (torch.device("cpu"), 16) if options.trial else (torch.device("cuda"), 1)
-    tests = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[2] / "tests/gpu")]
-    has_failed = not options.no_tests and subprocess.run(tests).returncode != 0
-    limits, traffic = Limits.measure(device, shrink), workloads.Traffic(Prompts(options.data / "prompts"), shrink)
-    _free_memory()
-
-    with tempfile.TemporaryDirectory() as scratch:
-        tiny = (
-            {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
-            if options.trial
-            else {}
-        )
-        folders = {name: workloads.checkpoint(options.data, name, Path(scratch), tiny) for name in (SMALL, LARGE)}
-        models = {name: workloads.read_config(folder) for name, folder in folders.items()}
-        rows = [row for row in all_rows(traffic, models, limits) if options.rows.search(row.name)]
-        ours, theirs = measure_ours(rows, folders, device.type), dict[str, str]()
-        for name, folder in folders.items():
-            if not options.no_peer and (some := [row for row in rows if row.setup.model == name]):
-                theirs |= measure_peer(some, folder, device)
-        if options.profile:
-            _free_memory()
-            with torch.inference_mode():
-                print_profiles(folders[SMALL], device.type, shrink)
-
-    card = "A trial on the CPU, whose figures mean nothing" if options.trial else torch.cuda.get_device_name()
-    verdict = "FAILED" if has_failed else "did not run" if options.no_tests else "passed"
-    print(f"\n{card}. Random weights, torch {torch.__version__}. The tests {verdict}.")
-    print(f"It reads {limits.read_rate / 1e9:,.0f} GB/s, loads {limits.upload_rate / 1e9:.0f} GB/s from RAM,", end=" ")
-    print(f"and multiplies at {limits.flops / 1e12:,.0f} TFLOP/s.\n")
-    lines = [[row.name, ours[row.name], _number(row.limit), theirs.get(row.name, ""), row.target] for row in rows]
-    print(markdown([["", "Preheat", "Limit", "transformers", "Target on an H100"], *lines]))
-    sys.exit(has_failed or _FAILED in [*ours.values(), *theirs.values()])
+    options.out.mkdir(parents=True, exist_ok=True)
+    total_seconds = 60 * options.minutes
+    ends_at = time.monotonic() + total_seconds
+    outcomes: dict[str, str] = {}
+    with (
+        (options.out / "report.txt").open("w") as report,
+        (options.out / "log.txt").open("w") as log,
+        tempfile.TemporaryDirectory() as models,
+    ):
+        if options.trial:
+            _say(report, "This is a trial on the CPU. Its figures mean nothing.")
+        for stage in all_stages(options, Path(models)):
+            started_at = time.monotonic()
+            if started_at >= ends_at:
+                outcomes[stage.name] = "NOT REACHED"
+                continue
+            for file in (report, log):
+                print(f"\n== {stage.name}", file=file, flush=True)
+            print(f"\n== {stage.name}", flush=True)
+            outcome = run_stage(stage, min(stage.share * total_seconds, ends_at - started_at), report, log)
+            outcomes[stage.name] = f"{outcome} after {time.monotonic() - started_at:.0f} s"
+        _say(report, f"\n== Summary. The details are in {options.out / 'log.txt'}")
+        for name, outcome in outcomes.items():
+            _say(report, f"{name}: {outcome}")
+    sys.exit(not all(outcome.startswith("done") for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":

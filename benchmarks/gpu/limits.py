@@ -1,25 +1,13 @@
 """Measures what the device can do, and works out the least time that each workload could take on it."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 
 from benchmarks.gpu.workloads import Request
+from preheat_model.check.bandwidth import best_seconds, measure_read_rate
 from preheat_model.config import ModelConfig
-
-
-def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 8) -> float:
-    times = []
-    for _ in range(repeats):
-        torch.get_device_module(device).synchronize()
-        started_at = time.perf_counter()
-        work()
-        torch.get_device_module(device).synchronize()
-        times.append(time.perf_counter() - started_at)
-    return min(times)
 
 
 @dataclass(frozen=True)
@@ -31,14 +19,18 @@ class Limits:
 
     @classmethod
     def measure(cls, device: torch.device, shrink: int) -> Self:
-        stored = torch.rand((1 << 30) // shrink, device=device)
-        pinned = torch.empty(len(stored) // 4, pin_memory=device.type == "cuda").uniform_()
+        pinned = torch.empty((1 << 28) // shrink, pin_memory=device.type == "cuda").uniform_()
+        stored = torch.empty_like(pinned, device=device)
         square = torch.randn(8192 // shrink, 8192 // shrink, device=device, dtype=torch.bfloat16)
         return cls(
-            stored.nbytes / best_seconds(stored.sum, device),
-            pinned.nbytes / best_seconds(lambda: stored[: len(pinned)].copy_(pinned), device),
+            measure_read_rate(device, (4 << 30) // shrink),
+            pinned.nbytes / best_seconds(lambda: stored.copy_(pinned), device),
             2 * len(square) ** 3 / best_seconds(lambda: square @ square, device),
         )
+
+    def __str__(self) -> str:
+        memory = f"reads {self.read_rate / 1e9:,.0f} GB/s, loads {self.upload_rate / 1e9:.0f} GB/s from RAM"
+        return f"The device {memory}, and multiplies at {self.flops / 1e12:,.0f} TFLOP/s."
 
     def decode_seconds(
         self, model: ModelConfig, requests: list[Request], shared: list[int], weight_size: float

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.gpu.limits import best_seconds
 from benchmarks.gpu.workloads import Request
+from preheat_model.check.bandwidth import best_seconds
 
 
 class Peer:

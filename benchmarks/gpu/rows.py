@@ -68,6 +68,7 @@ def all_rows(traffic: Traffic, models: dict[str, ModelConfig], limits: Limits) -
     return [
         one_stream("0.6B, one stream", plain, "1,500"),
         one_stream("0.6B, one stream with Qwen3's sampling", plain, "", **QWEN3_SAMPLING),
+        one_stream("0.6B, one stream with a repetition penalty", plain, "", repetition_penalty=1.1, **QWEN3_SAMPLING),
         Row(
             "0.6B, 256 requests, tokens/s", plain, lambda url: workloads.output_rate(url, batch),
             "18,000", _count_output(batch) / batch_seconds, lambda peer: peer.output_rate(batch, [warm_up]),

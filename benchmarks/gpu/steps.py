@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.gpu.limits import best_seconds
 from benchmarks.gpu.workloads import read_config
 from preheat_model.backends.choose import choose_backend
 from preheat_model.batch import Batch, Chunk, pages_for
+from preheat_model.check.bandwidth import best_seconds
 from preheat_model.decoder import Decoder
 from preheat_model.sampling.choose import choose_sampler
 from preheat_model.sampling.params import SamplingParams

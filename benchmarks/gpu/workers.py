@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -54,5 +55,6 @@ def without_device() -> None:
     patch.object(gpu, "current", lambda: gpu.Gpu(132, 227 << 10, overlaps_kernels=True)).start()
     patch.object(cuda, "CudaSampler", Sampler).start()
     patch("preheat.engine.loading.choose_backend", choose_backend).start()
+    patch("preheat.engine.self_check.record_of_pass", lambda *_: Path(__file__)).start()  # it could not pass
     for name in ("softmax", "floor_at_mass", "pick", "_rank"):  # recording runs them once
         patch.object(cuda.CudaArrays, name, getattr(DeviceArrays, name)).start()
