@@ -12,7 +12,6 @@ import pytest
 
 from preheat.engine import loading
 from preheat.engine.client import Engine
-from preheat.engine.loop import StepLoop
 from preheat.engine.messages import CacheConfig, Job, Submit, Token, WorkerConfig
 from preheat.errors import UnavailableError
 from preheat_model import host
@@ -21,6 +20,7 @@ from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError
 from preheat_model.sampling.params import SamplingParams
 from tests.support.checkpoints import random_model
+from tests.support.worker import events_in, run_until_idle
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def config(tmp_path_factory):
 
 
 def generate(config, *, overlap):
-    inbox, reports, outputs = SimpleQueue(), [], {}
+    inbox, outputs = SimpleQueue(), {}
     runner, scheduler, _ = loading.load(config, inbox.put)
     assert not scheduler.pool.index.nodes  # the warm-up publishes nothing
     if overlap:  # the CPU back end then takes its inputs as an asynchronous one does
@@ -43,16 +43,14 @@ def generate(config, *, overlap):
             compute, batch, np.array([backend.drawn[~i] if i < 0 else i for i in ids])
         )
         runner.is_asynchronous = True
-    loop = StepLoop(scheduler, runner, inbox, reports.append)
     for job_id in range(5):
         sampling = SamplingParams(
             seed=job_id, top_p=0.9, top_logprobs=2, repetition_penalty=1 + job_id % 2, frequency_penalty=job_id % 3
         )
         fields = {"num_choices": 2, "stop_token_ids": frozenset(range(6)), "sampling": sampling}
         inbox.put(Submit({job_id: Job(prompt=array("i", range(10, 20 + 17 * job_id)), max_tokens=40, **fields)}))
-    while loop.take_messages(wait_seconds=0) and (loop.turn() or scheduler.running or scheduler.lineup.num_waiting):
-        pass
-    for event in (event for report in reports for event in report.events if isinstance(event, Token)):
+    reports = run_until_idle(runner, scheduler, inbox)
+    for event in events_in(reports, Token):
         outputs.setdefault(event[:2], []).append(event)
     return outputs
 

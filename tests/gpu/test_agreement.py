@@ -14,7 +14,6 @@ import torch
 import transformers
 
 from preheat.engine import loading
-from preheat.engine.loop import StepLoop
 from preheat.engine.messages import Admitted, CacheConfig, Job, Submit, Token, WorkerConfig
 from preheat_model.backends.cuda.backend import CudaBackend
 from preheat_model.backends.cuda.prefill import DenseAttention
@@ -27,6 +26,9 @@ from preheat_model.sampling.params import SamplingParams
 from tests.support.checkpoints import all_logits, load_decoder, random_model, run
 from tests.support.simulation import eager_drafter
 from tests.support.steps import random_sequences, run_interleaved
+from tests.support.worker import run_until_idle
+
+pytestmark = pytest.mark.slow
 
 IS_REAL = torch.cuda.is_available()
 DTYPE, CONTEXT = (torch.bfloat16, 32_768) if IS_REAL else (torch.float16, 256)
@@ -103,7 +105,7 @@ def test_shared_prefixes_drafts_and_preemption_in_the_worker(folder, device, yar
         monkeypatch.setattr(loading.self_check, "record_of_pass", lambda *_: folder)  # the check has tests of its own
         cache = replace(cache, device_bytes=cache.device_bytes - PAGE_SIZE * model.kv_bytes_per_token(2))
     monkeypatch.setattr(loading, "Drafter", eager_drafter)
-    inbox, reports = SimpleQueue(), []
+    inbox = SimpleQueue()
     config = WorkerConfig(checkpoint=checkpoint, model=model, max_context=CONTEXT, cache=cache)
     runner, scheduler, _ = loading.load(config, inbox.put)
     if not IS_REAL:  # off a GPU, the start records no graphs for the sampler
@@ -113,9 +115,7 @@ def test_shared_prefixes_drafts_and_preemption_in_the_worker(folder, device, yar
     prompts = [array("i", [*stem, index]) for index in range(num_streams)]
     for index, prompt in enumerate(prompts):
         inbox.put(Submit({index: Job(prompt=prompt, max_tokens=max_tokens, sampling=SamplingParams(top_logprobs=20))}))
-    loop = StepLoop(scheduler, runner, inbox, reports.append)
-    while loop.take_messages(wait_seconds=0) and (loop.turn() or scheduler.running or scheduler.lineup.num_waiting):
-        pass
+    reports = run_until_idle(runner, scheduler, inbox)
     scheduler.cache.close(5)
 
     events, outputs = [event for report in reports for event in report.events], defaultdict(list)

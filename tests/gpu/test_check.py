@@ -33,6 +33,7 @@ def decoder(folder, device):
     )
 
 
+@pytest.mark.slow
 def test_the_steps_pass_and_replay_graphs_of_every_size(decoder, folder):
     backend, replayed = decoder.backend, set()
     decoder.warm_up()

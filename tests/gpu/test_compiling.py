@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.live import output_of
 
+pytestmark = pytest.mark.slow
+
 WAIT = "ACQBULK"  # what `griddepcontrol.wait` becomes
 OVERLAPPING = {
     f"_{name}_kernel"

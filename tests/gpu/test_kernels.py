@@ -20,6 +20,7 @@ def on_cuda(folder, device, quantization="none", **sizes):
     return load_decoder(folder, lambda config: CudaBackend(config, device, torch.float32, quantization), **sizes)
 
 
+@pytest.mark.slow
 def test_ragged_batches_with_and_without_graphs(folder, device):
     decoder, sequences = on_cuda(folder, device), random_sequences([75, 21, 9])
     decoder.warm_up()
@@ -53,9 +54,10 @@ def test_a_matrix_of_few_rows_is_cut_along_its_depth(device, monkeypatch, quanti
         found = fused.project(inputs, fused.Projection(matrix, residual=residual))
         expected = plain.project_add(inputs, matrix, residual)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    assert grids == [(1, 1, 3), (1,)]
+    assert grids == [(1, 1, 4), (1,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["qwen3"], indirect=True)
 def test_steps_on_long_and_shared_contexts(folder, device):
     """Both back ends get the same random KV, which spares computing it."""

@@ -9,7 +9,6 @@ import torch
 
 from preheat.engine import loading
 from preheat.engine.cache_setup import count_pages
-from preheat.engine.loop import StepLoop
 from preheat.engine.messages import CacheConfig, Job, Submit, Token, WorkerConfig
 from preheat_model.backends.mover import KvMover
 from preheat_model.backends.reference import TorchBackend
@@ -17,6 +16,7 @@ from preheat_model.checkpoint import Checkpoint
 from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError
 from preheat_model.sampling.params import SamplingParams
+from tests.support.worker import events_in, run_until_idle
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
 MODEL = ModelConfig.parse(
@@ -63,7 +63,7 @@ def test_the_pool_leaves_room_for_the_measured_peak(monkeypatch):
 
 @pytest.mark.gpu
 def test_the_costliest_requests_fit_beside_the_default_pool(tmp_path):
-    inbox, reports = SimpleQueue(), []
+    inbox = SimpleQueue()
     fields = {"model": MODEL, "max_context": 32_768, "random_weights": True, "cache": CacheConfig(ram_bytes=0)}
     runner, scheduler, ready = loading.load(WorkerConfig(checkpoint=Checkpoint(tmp_path), **fields), inbox.put)
     assert ready.capacity_tokens["device"] * ready.bytes_per_token > 4 * torch.cuda.mem_get_info()[0]
@@ -71,8 +71,6 @@ def test_the_costliest_requests_fit_beside_the_default_pool(tmp_path):
     jobs = [Job(prompt=array("i", [1] * 30_000), max_tokens=9, sampling=costly, num_choices=125) for _ in range(2)]
     jobs += [Job(prompt=array("i", [index] * 32_760), max_tokens=2, sampling=costly) for index in range(2, 6)]
     inbox.put(Submit(dict(enumerate(jobs))))
-    loop = StepLoop(scheduler, runner, inbox, reports.append)
-    while loop.take_messages(wait_seconds=0) and (loop.turn() or scheduler.running or scheduler.lineup.num_waiting):
-        pass
-    num_tokens = sum(isinstance(event, Token) for report in reports for event in report.events)
+    reports = run_until_idle(runner, scheduler, inbox)
+    num_tokens = len(events_in(reports, Token))
     assert num_tokens == sum(job.max_tokens * job.num_choices for job in jobs)

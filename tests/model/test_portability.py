@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.live import output_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("target", "wanted"),

@@ -20,7 +20,8 @@ MAX_INT8_TOKENS = 256
 """Past this a product is bound by arithmetic, so the weights are expanded once and left to cuBLAS."""
 
 _BYTES_PER_PROGRAM = 16384
-_MIN_BLOCKS_IN_A_PART = 2
+_PART_BLOCK_DEPTH = 128
+_MIN_PART_DEPTH = 3 * _PART_BLOCK_DEPTH  # with fewer rounds, the loads would not be pipelined
 
 
 class Projection(NamedTuple):
@@ -249,10 +250,11 @@ def project(inputs: Tensor, projection: Projection) -> Tensor:
     block_tokens, block_rows, block_depth = (16, 64, 256) if num_tokens <= MAX_TOKENS else (64, 64, 128)
     block_depth = min(block_depth, padded_depth(depth))
     num_blocks = triton.cdiv(num_rows, block_rows)
-    part_depth = _part_depth(depth, block_depth, num_blocks) if num_tokens <= block_tokens else depth
+    part_depth = _part_depth(depth, num_blocks) if num_tokens <= block_tokens else depth
     num_parts = triton.cdiv(depth, part_depth)
     parts = None
     if num_parts > 1:
+        block_depth = _PART_BLOCK_DEPTH
         parts = inputs.new_empty(num_blocks, num_parts, block_tokens * (block_rows + 1), dtype=torch.float32)
     stage_bytes = block_depth * (block_tokens + block_rows) * inputs.itemsize
     gpu.launch(
@@ -269,9 +271,9 @@ def project(inputs: Tensor, projection: Projection) -> Tensor:
     return out
 
 
-def _part_depth(depth: int, block_depth: int, num_blocks: int) -> int:
+def _part_depth(depth: int, num_blocks: int) -> int:
     """A matrix of few rows is also cut along its depth, so that most of the GPU's processors read it."""
-    num_parts = min(gpu.current().num_processors // num_blocks, depth // (_MIN_BLOCKS_IN_A_PART * block_depth))
+    num_parts = min(gpu.current().num_processors // num_blocks, depth // _MIN_PART_DEPTH)
     if num_parts < 2:
         return depth
-    return int(triton.cdiv(depth, num_parts * block_depth)) * block_depth
+    return int(triton.cdiv(depth, num_parts * _PART_BLOCK_DEPTH)) * _PART_BLOCK_DEPTH
