@@ -32,6 +32,8 @@ def cluster(model, store, home):
     quiet = {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     quiet["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # the compiled kernels
     command = [sys.executable, "-m", "preheat", "cluster", model, "--replicas", "2", "--threads", "1", *store.flags]
+    (home / "prices.toml").write_text('preset = "anthropic"')
+    command += ["--prices", str(home / "prices.toml")]
     with (home / "log").open("w") as log:
         process = subprocess.Popen([*command, "--cache-disk", "0"], stdout=log, stderr=log, env=environment(**quiet))
     try:
@@ -103,6 +105,20 @@ def check_a_budget_holds(store):
     assert 0.8 * budget < store.usage(key="tight")[0]["cost"] <= budget
 
 
+def check_a_hang_up_reloads_every_replicas_prices(driver, client, folder):
+    (folder / "prices.toml").write_text("input = 2\noutput = 2\ncached = 2")
+    for process in [driver, *driver.children(recursive=True)]:  # as a closing terminal does
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGHUP)
+
+    def all_have_the_new_prices():
+        conversations = Conversations(client)
+        conversations.take_turns()
+        return all(reply.usage.cost == 2 * reply.usage.total_tokens / 1e6 for reply in conversations.replies)
+
+    wait_for(all_have_the_new_prices, 30)
+
+
 def main(model, folder, database_url):
     assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
     with LiveServer(model, "--cache-disk", 0) as single:
@@ -170,6 +186,7 @@ def main(model, folder, database_url):
         rows = {row["request"]: dollars(row["cost"]) for row in store.usage("request")}
         assert {reply.id: reply.usage.cost for reply in together.replies}.items() <= rows.items()
         wait_for(lambda: len(by_replica(http, "ready")) == 2)
+        check_a_hang_up_reloads_every_replicas_prices(driver, client, folder)
 
 
 if __name__ == "__main__":
