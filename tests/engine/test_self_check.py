@@ -136,7 +136,7 @@ def test_the_deadline_follows_the_measured_rate():
     deadlines, budget = [], PrefillBudget(attention_break_even=1e9)
     deadline = StepDeadline(deadlines.append, budget, least_step_seconds=0.01)
     budget.observe(work=100, seconds=1)
-    for num_tokens in (10, 1000, 1000, 10):
+    for num_tokens in (10, 1000, 1000, 10, 10):
         deadline.expect(Step(chunks=[Chunk(0, num_tokens, [])]))
     assert [each.seconds for each in deadlines] == pytest.approx([LEAST_SECONDS, 400, LEAST_SECONDS], rel=1e-3)
 

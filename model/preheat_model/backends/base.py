@@ -158,6 +158,8 @@ class Backend(ABC):
         if self.device.type == "cpu":
             self.kv = lazy_zeros(shape, self.kv_dtype)
         else:
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()  # the pool was sized by what is free without torch's spare blocks
             self.kv = torch.zeros(shape, dtype=self.kv_dtype, device=self.device)
         # Torch would cut the copy of a page's strided view into a kernel for each 2 GiB of the pool.
         self._rows = self.kv.view(-1, PAGE_SIZE * config.head_dim).view(self.word)

@@ -66,7 +66,7 @@ class Probe:
         spread = np.linspace(0, length - 1, _NUM_SPREAD_POSITIONS).astype(int).tolist()
         self.positions: list[int] = sorted({*spread, *(edge for edge in _EDGE_POSITIONS if edge < length)})
         """Those whose logits are known."""
-        self._expected = self._plain_logits(torch.float32)
+        self._expected = self._plain_logits(torch.float32).cpu()  # on a GPU it would pin a large block of memory
         self._limits = np.full(len(self.positions), _LEAST_LIMIT)
         self._allows_for_rounding = False
         if backend.rounding >= 1:
@@ -92,7 +92,7 @@ class Probe:
         """A NaN is as far off as can be, unless plain torch has one too."""
         errors = []
         for found, row in zip(logits, rows, strict=True):
-            expected = self._expected[row]
+            expected = self._expected[row].to(found.device)
             error = (found - expected).abs().max() / expected.std().clamp(min=1e-3)
             errors.append(error.nan_to_num(_LARGEST_ERROR, _LARGEST_ERROR).where(expected.isfinite().all(), 0))
         return np.array(torch.stack(errors).tolist())

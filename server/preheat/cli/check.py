@@ -24,7 +24,7 @@ def run_check(settings: Settings) -> bool:
     """Whether the first path passed. As in a server, one that fails is followed by the next."""
     configure_logging()
     config = replace(timing_config(settings), always_checks=True)
-    notes = [f"{config.model.num_parameters / 1e9:.2f} billion parameters"]
+    notes = [f"{config.model.num_parameters / 1e6:,.0f} million parameters"]
     if settings.quantize:
         notes.append(settings.quantize)
     if settings.random_weights:

@@ -17,6 +17,7 @@ IDLE_REPORT_SECONDS = 5.0
 
 _STEP_MARGIN = 20
 _SLOWEST_READ_RATE = 100e6  # bytes of weights a second, for a start, when no rate has been measured
+_LAST_PATH_SECONDS = 600  # for a start that no other could follow
 _COMPILERS = ("numba.core.", "llvmlite.", "triton.compiler.", "triton.runtime.build", "importlib.")
 
 
@@ -26,32 +27,37 @@ class StepDeadline:
         self._budget = budget
         self._least_step_seconds = least_step_seconds
         self._seconds = LEAST_SECONDS
+        self._last_estimate = 0.0
         send(Deadline(self._seconds))
 
     def expect(self, step: Step) -> None:
         """Call it before the step starts. Most steps are far within the least deadline, and send nothing."""
-        needed = _STEP_MARGIN * self._budget.step_seconds(step.chunks, self._least_step_seconds)
+        estimate = self._budget.step_seconds(step.chunks, self._least_step_seconds)
+        needed = _STEP_MARGIN * max(estimate, self._last_estimate)  # the last step may still be running
+        self._last_estimate = estimate
         if needed > self._seconds or self._seconds > max(LEAST_SECONDS, 4 * needed):
             self._seconds = max(LEAST_SECONDS, 2 * needed)
             self._send(Deadline(self._seconds))
 
 
 @contextmanager
-def watching_progress(send: Callable[[Deadline], None], weight_bytes: int) -> Iterator[None]:
+def watching_progress(send: Callable[[Deadline], None], weight_bytes: int, *, is_last_path: bool) -> Iterator[None]:
     """For the kernels' first runs. Compiling may take minutes, so the deadline is renewed while there is progress."""
-    deadline = Deadline(LEAST_SECONDS + weight_bytes / _SLOWEST_READ_RATE)
+    least_seconds = (_LAST_PATH_SECONDS if is_last_path else LEAST_SECONDS) + weight_bytes / _SLOWEST_READ_RATE
     thread_id = threading.get_ident()
     is_done = threading.Event()
 
     def renew_while_moving() -> None:
         last_place = None
+        computing_seconds = 0  # so far, which tells how slow this machine is
         while not is_done.wait(1):
             place, is_compiling = _whereabouts(thread_id)
+            computing_seconds += not is_compiling
             if is_compiling or place != last_place:
-                send(deadline)
+                send(Deadline(least_seconds + 2 * computing_seconds))
             last_place = place
 
-    send(deadline)
+    send(Deadline(least_seconds))
     watcher = threading.Thread(target=renew_while_moving, daemon=True)
     watcher.start()
     try:

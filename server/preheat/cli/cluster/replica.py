@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 from collections.abc import AsyncIterator
 
 from prometheus_client import Metric
@@ -12,6 +13,8 @@ from starlette.types import Message, Scope
 from preheat.cli.assembly import assembled, reload_prices, worker_config
 from preheat.cli.settings import Settings
 from preheat.logs import configure_logging
+
+logger = logging.getLogger(__name__)
 
 
 class Replica:
@@ -24,7 +27,9 @@ class Replica:
         self._app, self._service, _ = await self._resources.enter_async_context(
             assembled(settings, config, operator_digest)
         )
-        await self._service.engine.wait_until_ready()
+        info = await self._service.engine.wait_until_ready()
+        for obstacle in info.obstacles:
+            logger.warning("Running on the %s path, since %s.", info.path, obstacle)
         gc.freeze()
         self._supervisor = asyncio.create_task(self._service.engine.supervise())
         self._resources.callback(self._supervisor.cancel)
