@@ -172,6 +172,7 @@ def served(folder, template=None, **options):
         ("{{ raise_exception('Never') }}", "Never"),
         (" \n", "is empty"),
         (json.dumps({"chat_template": CHATML})[:-1], "not valid JSON"),
+        ("// Mine\n" + json.dumps({"chat_template": CHATML}), "not valid JSON"),
         (json.dumps({"template": CHATML}), "holds no `chat_template`"),
     ],
 )

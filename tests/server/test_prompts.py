@@ -63,6 +63,7 @@ def test_the_command_line_counts_as_the_server_does(puppet, qwen_folder, tmp_pat
     [
         ('{"messages": [{"role": "user", "content": "Hi"},]}', "is not valid JSON: Expecting value: line 1 column 49"),
         ("[{'role': 'user', 'content': 'Hi'}]", "is not valid JSON"),
+        ('// A test\n{"messages": []}', "is not valid JSON"),
         ('{"input": "Hi", "previous_response_id": "resp_1"}', "only the server knows"),
         ('{"system": 5, "messages": [{"role": "user", "content": "Hi"}]}', "read as a messages request: system"),
     ],

@@ -33,7 +33,7 @@ def _stored(checkpoint: Checkpoint) -> dict[str, str]:
 def _parse_file(text: str) -> dict[str, str]:
     if not text.strip():
         raise LoadError("The chat template's file is empty.")
-    if not _JSON_START.match(text):
+    if not (_JSON_START.match(text) or '"chat_template":' in text):
         return {"default": text}
     try:
         document = json.loads(text)
