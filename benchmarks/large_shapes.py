@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from preheat.api.body import MAX_BODY_BYTES
+from preheat.api.body import MAX_BODY_BYTES, MAX_FIELD_CHARACTERS
 from preheat.api.json_reader import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, MAX_WIDE_BYTES
 from preheat.api.token_routes import MAX_EXPLAINED_CHARACTERS
 from preheat.api.transcript import MAX_MESSAGES
@@ -18,6 +18,7 @@ CONTEXT = 131_072
 _SPARE = 4000  # Each shape leaves so much of a limit to the rest of its request.
 _BODY = MAX_BODY_BYTES - _SPARE
 _WIDE = MAX_WIDE_BYTES - _SPARE
+_FIELD = MAX_FIELD_CHARACTERS - _SPARE
 _PROMPT = MAX_PROMPT_CHARACTERS - _SPARE
 _TOKENS = MAX_COUNTED_TOKENS - _SPARE
 _CONTAINERS = MAX_CONTAINERS - _SPARE
@@ -94,18 +95,18 @@ _TEXTS: dict[str, Callable[[], str]] = {
     "a full prompt of emoji": lambda: "🙂" * (_WIDE // 4),
     "a full prompt of control strings": lambda: wide("<|im_end|>", _PROMPT),
 }
-_UNKNOWN_FIELDS: dict[str, Callable[[], Any]] = {
-    "a full body of empty lists": lambda: [[]] * (_BODY // 3),
-    "the most lists, strings and numbers": lambda: [
-        [[]] * _CONTAINERS,
-        [f"🙂{index:024}" for index in range(MAX_STRINGS - _SPARE)],
-        [0.5] * (MAX_VALUES - MAX_STRINGS - MAX_CONTAINERS),
-    ],
+_UNKNOWN_FIELDS: dict[str, Callable[[], Json]] = {
+    "a full body of empty lists": lambda: {"unknown": [[]] * (_BODY // 3)},
+    "the most lists, strings and numbers": lambda: {
+        "lists": [[]] * _CONTAINERS,
+        **{f"strings {i}": [f"🙂{n:024}" for n in range(MAX_STRINGS // 8 - _SPARE)] for i in range(8)},
+        **{f"numbers {i}": [0.5] * ((MAX_VALUES - MAX_STRINGS - MAX_CONTAINERS) // 4) for i in range(4)},
+    },
 }
 _CONVERSATIONS: dict[str, Callable[[], Json]] = {
     "the most messages": lambda: history(*(reply(content=wide(f"{n} ", 360)) for n in range(MAX_MESSAGES - 2))),
     "the most parts": lambda: history(*[reply(content=[{"text": "a"}] * 1000)] * (_CONTAINERS // 1003)),
-    "the most calls": lambda: history(*[reply(tool_calls=[call("{}")] * 1000)] * (_CONTAINERS // 2003)),
+    "the most calls": lambda: history(*[reply(tool_calls=[call("{}")] * 1000)] * (MAX_STRINGS // 7100)),
     "arguments full of lists": lambda: history(reply(tool_calls=[call(f'{{"a":[{"[]," * (_PROMPT // 3)}0]}}')])),
     "a reply full of think tags": lambda: history(reply(content=wide("</think>", _PROMPT))),
     "the most think tags": lambda: history(reply(content=wide("a" * 32 + "</think>", _PROMPT))),
@@ -133,7 +134,7 @@ def cases(longest_token: int, longest_bytes: int) -> list[Case]:
         for shape, text in _TEXTS.items():
             listed.append(Case(route, shape, lambda request=request, text=text: request(text())))
         for shape, value in _UNKNOWN_FIELDS.items():
-            listed.append(Case(route, shape, lambda request=request, value=value: request("Hi", unknown=value())))
+            listed.append(Case(route, shape, lambda request=request, value=value: request("Hi", **value())))
     for route in "/v1/quote", "/v1/messages/count_tokens", "/tokenize":
         listed += [Case(route, shape, body) for shape, body in _CONVERSATIONS.items()]
     return listed + _other_inputs(longest_token, longest_bytes) + _large_replies(longest_token, longest_bytes)
@@ -143,20 +144,18 @@ def _other_inputs(longest_token: int, longest_bytes: int) -> list[Case]:
     chats = "/v1/chat/completions"
     longest = [longest_token]
     return [
-        Case(chats, "a full body of prediction", lambda: chat("Hi", prediction={"content": full_parts()})),
+        Case(chats, "the longest prediction", lambda: chat("Hi", prediction={"content": wide("7", _FIELD)})),
         Case(chats, "a full body of user", lambda: chat("Hi", user=full_body())),
         Case(chats, "a full body of schema", lambda: forced({"enum": full_body()})),
-        Case(chats, "a schema as text", lambda: chat("Hi", guided_json=f'{{"a":[{"[]," * (_BODY // 3)}0]}}')),
-        Case(chats, "a list as text", lambda: chat("Hi", stop_token_ids=f"[{'[],' * (_BODY // 3)}0]")),
+        Case(chats, "a schema as text", lambda: chat("Hi", guided_json=f'{{"a":[{"[]," * (_FIELD // 3)}0]}}')),
+        Case(chats, "a list as text", lambda: chat("Hi", stop_token_ids=f"[{'[],' * (_FIELD // 3)}0]")),
         Case(chats, "the largest schema", lambda: forced({"enum": [f"{n}" for n in range(100_000)]})),
-        Case(chats, "a full body of pattern", lambda: chat("Hi", guided_regex="/" * _BODY)),
-        Case(
-            chats, "a full body of choices", lambda: chat("Hi", guided_choice=[wide("a", 500), *["a" * 500] * 65_535])
-        ),
+        Case(chats, "the longest pattern", lambda: chat("Hi", guided_regex=wide("/", _FIELD))),
+        Case(chats, "the most choices", lambda: chat("Hi", guided_choice=[f"{n:09}" for n in range(65_536)])),
         Case("/v1/messages", "a full body in a call", lambda: history(reply(content=[_tool_use(full_body())]))),
         Case("/v1/messages", "two long parts", lambda: chat(full_parts())),
         Case("/v1/messages", "a full body of base64", lambda: chat([_document(wide("a", _BODY * 3 // 4))])),
-        Case("/v1/responses", "a full body of metadata", lambda: _streamed(metadata={"a": full_body()})),
+        Case("/v1/responses", "the longest metadata", lambda: _streamed(metadata={"a": wide("é", _FIELD // 2)})),
         Case("/v1/responses", "a full body of tool", lambda: _streamed(tools=[{"type": "a", "b": full_body()}])),
         Case("/v1/completions", "the most prompts", lambda: raw([[7] * (MAX_VALUES // 520)] * 512)),
         Case("/v1/completions", "the most prompts as text", lambda: raw([wide("7", _PROMPT // 513)] * 512)),

@@ -8,6 +8,7 @@ from fastapi import Request
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from preheat.api.json_reader import LoneSurrogateError, parse_json
+from preheat.chat.prompt_limits import json_length
 from preheat.errors import RequestError, TooLargeError
 from preheat.sizes import format_bytes
 
@@ -17,7 +18,14 @@ Item = TypeVar("Item")
 # Without `fail_fast`, pydantic would describe every item of a long, wrong list.
 ShortList = Annotated[list[Item], Field(max_length=1024, fail_fast=True)]
 
-MAX_BODY_BYTES, MAX_DEPTH = 32 << 20, 64
+MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 64
+MAX_FIELD_CHARACTERS = 2_000_000
+"""For all fields but those of the prompt, which have a limit together."""
+_PROMPT_FIELDS = {
+    "messages", "input", "prompt", "content", "tokens", "system", "instructions", "tools", "functions",
+    "chat_template_kwargs",
+}  # fmt: skip
 
 
 def _shallow(value: Json) -> Json:
@@ -73,6 +81,10 @@ def parse_body(data: bytes, model: type[Body]) -> Body:
         fields = parse_json(data)
     except LoneSurrogateError as error:
         raise invalid(error.location, "holds a lone surrogate, which is not valid Unicode") from None
+    if len(data) > MAX_FIELD_CHARACTERS and isinstance(fields, dict):
+        for name, value in fields.items():
+            if name not in _PROMPT_FIELDS and json_length(value) > MAX_FIELD_CHARACTERS:
+                raise invalid([name[:80]], f"is longer than {MAX_FIELD_CHARACTERS:,} characters of JSON")
     return validated(model, fields)
 
 

@@ -16,7 +16,8 @@ from preheat_model.batch import PAGE_SIZE
 
 
 class EraseBody(WireModel):
-    model_config = ConfigDict(extra="forbid")  # a misspelt field must not erase everything
+    # A misspelt field must not erase everything. With `forbid`, pydantic would describe each of thousands.
+    model_config = ConfigDict(extra="allow")
 
     cache_salt: str | None = Field(default=None, max_length=1024)
 
@@ -55,6 +56,8 @@ def cache_routes(service: ChatService) -> APIRouter:
             raise invalid([min(unknown)], "is not a parameter of this route")
         data = await read_body(request) or b"{}"
         body = await pool_for(len(data)).run(parse_body, data, EraseBody)
+        if body.model_extra:
+            raise invalid([min(body.model_extra)[:80]], "is not a field of this route")
         await service.erase(Selection.of(key_of(request).tenant, body.cache_salt if cache_salt is None else cache_salt))
         return {"object": "cache", "deleted": True}
 

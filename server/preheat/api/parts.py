@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
 from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, invalid, path_of, validated
 from preheat.api.cache_markers import Markable
-from preheat.chat.prompt_limits import require_prompt_room
+from preheat.chat.prompt_limits import json_length, require_prompt_room
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _FILES = ("document", "file", "input_file")
@@ -54,6 +54,8 @@ class Part(Markable):
             return _read_file(fields, role, location)
         is_media = any(word in self.type for word in (*_PICTURES, *_OTHER_MEDIA))
         if self.type in _RECORDS or (role == "tool" and not is_media):
+            readable = {name: value for name, value in fields.items() if name not in (*_NOT_FOR_READING, "content")}
+            require_prompt_room(json_length(readable), path_of(location))
             return "\n".join([*_labelled(fields), *_read_nested(fields, "content", role, location)])
         return None
 

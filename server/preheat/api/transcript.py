@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from preheat.api.body import Json, Location, invalid, path_of
 from preheat.api.cache_markers import Breakpoint, Markable, MarkerList
 from preheat.api.parts import Part
-from preheat.chat.prompt_limits import require_prompt_room
+from preheat.chat.prompt_limits import json_length, require_prompt_room
 from preheat.chat.request import ToolUse
 from preheat_model.text.template import Message, Tool
 
@@ -28,10 +28,8 @@ def drop_billing_header(system_text: str) -> str:
 def as_json_text(arguments: Any) -> Any:
     if not isinstance(arguments, dict):
         return arguments or "{}"
-    try:
-        return json.dumps(arguments, ensure_ascii=False)
-    except RecursionError:
-        raise ValueError("is nested too deeply") from None
+    require_prompt_room(json_length(arguments), "messages")
+    return json.dumps(arguments, ensure_ascii=False)
 
 
 Arguments = Annotated[str, BeforeValidator(as_json_text)]

@@ -2,6 +2,7 @@
 
 import io
 from datetime import date
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from preheat.api.access import key_of
 from preheat.api.body import Json
-from preheat.api.json_writer import json_response
+from preheat.api.json_writer import json_response, lazy_map
 from preheat.billing import statements
 from preheat.billing.database import Database
 from preheat.billing.keys import Key
@@ -18,7 +19,7 @@ from preheat.billing.prices import dollars
 from preheat.billing.usage import Row, UsageQuery, parse_groups, read_usage, spending_of
 from preheat.errors import ForbiddenError, RequestError
 from preheat.tables import printable
-from preheat.thread_pools import STORAGE
+from preheat.thread_pools import LARGE_REQUESTS, STORAGE
 
 MAX_ROWS = 50_000
 MAX_USER_CHARACTERS = 4_000_000
@@ -56,7 +57,8 @@ def usage_routes(database: Database) -> APIRouter:
         if "request" in filters:
             groups = ["request"]
         query = UsageQuery(groups, asked.since, asked.until, filters)
-        return await STORAGE.run(_report, database, query, asked.format, key)
+        may_be_long = "request" not in filters and not {"request", "user"}.isdisjoint(groups)
+        return await (LARGE_REQUESTS if may_be_long else STORAGE).run(_report, database, query, asked.format, key)
 
     @router.get("/v1/key")
     async def describe_key(request: Request) -> Json:
@@ -72,9 +74,12 @@ def _report(database: Database, query: UsageQuery, form: str, key: Key) -> Respo
     if form == "table":
         return PlainTextResponse(statements.as_table(query, rows))
     if form == "csv":
-        statements.write_csv(query, rows, text := io.StringIO())
-        return Response(text.getvalue(), media_type="text/csv")
-    return json_response(statements.as_json(query, rows) | {"budget": _budget(database, key)})
+        data = io.BytesIO()  # As a string it could take four times the memory.
+        with io.TextIOWrapper(data, "utf-8", newline="", write_through=True) as text:
+            statements.write_csv(query, rows, text)
+            return Response(data.getvalue(), media_type="text/csv")
+    listed = lazy_map(partial(statements.json_row, query), rows)
+    return json_response(statements.as_json(query, rows, listed) | {"budget": _budget(database, key)})
 
 
 def _read_rows(database: Database, query: UsageQuery, *, is_padded: bool) -> list[Row]:

@@ -17,13 +17,15 @@ _MONEY = (*AMOUNTS, *PRICES)
 _SEMICOLON_BEFORE_FORMULA = re.compile(r""";(?=\s*[=+\-@'"\uff1d\uff0b\uff0d\uff20])""")
 
 
-def as_json(query: UsageQuery, rows: Sequence[Row]) -> dict[str, Any]:
-    def shown(row: Row) -> Row:
-        return {
-            name: dollars(_pico(name, row)) if name in _MONEY else row[name] for name in query.columns if name in row
-        }
+def as_json(query: UsageQuery, rows: Sequence[Row], data: Iterable[Row] | None = None) -> dict[str, Any]:
+    """`data` stands in for the list of each row's `json_row`, for a caller that makes them as it writes."""
+    if data is None:
+        data = [json_row(query, row) for row in rows]
+    return {"object": "usage", "currency": "USD", "data": data, "total": json_row(query, total_of(rows))}
 
-    return {"object": "usage", "currency": "USD", "data": list(map(shown, rows)), "total": shown(total_of(rows))}
+
+def json_row(query: UsageQuery, row: Row) -> Row:
+    return {name: dollars(_pico(name, row)) if name in _MONEY else row[name] for name in query.columns if name in row}
 
 
 def write_csv(query: UsageQuery, rows: Iterable[Row], target: TextIO) -> None:

@@ -20,7 +20,7 @@ def count_characters(sources: Sequence[Conversation | RawPrompt]) -> int:
     for source in sources:
         if isinstance(source, Conversation):
             others = [value for message in source.messages for value in message.values() if not isinstance(value, str)]
-            total += _indented_length([*source.tools, source.variables, *others])
+            total += json_length([*source.tools, source.variables, *others], _INDENT)
         elif not isinstance(source.content, str):
             total += len(source.content)
     return total
@@ -34,20 +34,31 @@ def texts_of(sources: Sequence[Conversation | RawPrompt]) -> Iterator[str]:
             yield source.content
 
 
-def _indented_length(values: list[Any]) -> int:
-    """The indentation is only counted, since it can be a hundred times the rest."""
-    total = len(to_json(values))
+def json_length(value: Any, indent: int = 0) -> int:
+    """About the length of its JSON. Past the limit for prompts it is a lower bound, since writing it would copy it."""
+    num_characters = 0
+    indentation = 0
+    level = [value]
     depth = 0
-    while values:
-        total += len(values) * depth * _INDENT
-        containers = (each for each in values if isinstance(each, dict | list))
-        values = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    while level:
+        num_characters += sum(len(each) for each in level if isinstance(each, str))
+        indentation += len(level) * depth * indent
+        inner: list[Any] = []
+        for each in level:
+            if isinstance(each, dict):
+                num_characters += sum(map(len, each))
+                inner += each.values()
+            elif isinstance(each, list):
+                inner += each
+        level = inner
         depth += 1
-    return total
+    if num_characters <= MAX_PROMPT_CHARACTERS:
+        num_characters = len(to_json(value))  # This adds numbers, punctuation and escapes.
+    return num_characters + indentation
 
 
 def require_prompt_room(num_characters: int, path: str) -> None:
-    """Call it before joining texts, since that copies them."""
+    """Call it before joining texts or writing JSON, since that copies them."""
     if num_characters > MAX_PROMPT_CHARACTERS:
         raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", path)
 
