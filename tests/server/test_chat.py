@@ -182,7 +182,7 @@ def test_an_image_in_a_tool_result_is_left_out(server, salt):
         ({"logit_bias": {"one": 1}}, "logit_bias.one"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
-        ({"grammar": 'root ::= "a"'}, "grammar"),
+        ({"grammar": "root ::= absent"}, "grammar"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "tool_choice"),
         ({"tool_choice": "always"}, "tool_choice"),
         ({"reasoning_effort": "heroic"}, "reasoning_effort"),
@@ -191,7 +191,7 @@ def test_an_image_in_a_tool_result_is_left_out(server, salt):
         ({"stop_token_ids": [10**6]}, "stop_token_ids"),
         ({"logit_bias": [[10**6, False]]}, "logit_bias"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"modalities": ["audio"]}, "modalities[0]"),
+        ({"modalities": ["audio"]}, "modalities"),
     ],
 )
 def test_bad_input_is_named(server, fields, param):

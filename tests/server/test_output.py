@@ -12,7 +12,7 @@ from preheat.chat.calls import CallSyntax
 from preheat.chat.output import Delta
 from preheat.chat.parser import OutputParser, Reading
 from preheat.chat.served_model import Tags
-from preheat.chat.stops import StopScanner
+from preheat.chat.stops import StopScanner, StopStrings
 from preheat.engine.messages import Token
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.text.tokenizer import Tokenizer
@@ -203,7 +203,7 @@ def test_any_arguments_come_out_as_written_however_they_are_tokenized(parse, arg
 
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_any_split_of_the_text_stops_at_the_same_place(pieces, stops):
-    text, scanner, passed = "".join(pieces), StopScanner(stops), ""
+    text, scanner, passed = "".join(pieces), StopScanner(StopStrings(stops)), ""
     for piece in pieces:
         passed += "" if scanner.found else scanner.push(piece)
     cuts = (

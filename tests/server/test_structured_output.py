@@ -103,7 +103,7 @@ def test_a_format_with_automatic_tools_gives_a_call_or_conforming_json(puppet):
     ("fields", "reason"),
     [
         (
-            {"response_format": as_format({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}})},
+            {"response_format": as_format({"uniqueItems": True, "x-guidance": {"lenient": True}}) | {"strict": True}},
             "uniqueItems",
         ),
         ({"response_format": as_format({"$ref": "#/$defs/absent"})}, "absent"),

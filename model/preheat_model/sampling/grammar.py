@@ -39,9 +39,11 @@ class Matcher:
 
     def mask_after(self, output: "array[int]") -> Mask:
         self._move_to(output)
+        # A step's masks must be of one size, and llguidance's own may have a word more than the vocabulary needs.
+        num_bytes = (self._vocabulary.vocab_size + 31) // 32 * 4
         if self._forces_too_much():
-            return np.full((self._vocabulary.vocab_size + 31) // 32 * 4, 0xFF, np.uint8)
-        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8)
+            return np.full(num_bytes, 0xFF, np.uint8)
+        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8, num_bytes)
         if self._matcher.is_accepting():  # llguidance knows only one of the tokens that end a reply
             for token_id in self._stop_token_ids:
                 mask[token_id >> 3] |= 1 << (token_id & 7)

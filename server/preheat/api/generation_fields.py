@@ -1,27 +1,27 @@
 """What the request bodies of all dialects have in common."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
-from pydantic_core import from_json
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from preheat.api.body import Json, JsonObject, WireModel, aliases, invalid
 from preheat.api.cache_markers import Markable
+from preheat.api.field_table import refuse_unsupported
+from preheat.api.format_fields import FormatFields
 from preheat.api.sampling_fields import SamplingFields, TokenIds
 from preheat.api.transcript import Transcript
 from preheat.cache.keys import Retention, Scope
 from preheat.chat.history import HistoryStore
-from preheat.chat.request import ChatRequest, Format
+from preheat.chat.request import ChatRequest, Display, Format, Truncation
 from preheat_model.text.prompt import Conversation, Ending
+from preheat_model.text.truncation import Side
 
+Value = TypeVar("Value")
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _THINKING_BUDGETS: dict[Effort | None, int] = {"none": 0, "minimal": 128, "low": 1024, "medium": 4096, "high": 16_384}
-
-
-def _refuse_if_set(value: Any) -> None:
-    if value or value == {}:
-        raise ValueError("is not supported")
+_BUDGET_NAMES = "thinking_budget thinking_token_budget thinking_budget_tokens reasoning_budget reasoning_budget_tokens"
 
 
 def _as_name(user: Any) -> str:
@@ -29,15 +29,7 @@ def _as_name(user: Any) -> str:
     return str(user).replace("\0", "\ufffd")
 
 
-def _parsed(schema: Any) -> Any:
-    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
-
-
-Refused = Annotated[Any, AfterValidator(_refuse_if_set)]
-"""A reply that ignored such a field would break the caller's program."""
-Schema = Annotated[JsonObject, BeforeValidator(_parsed)]
 UserName = Annotated[str, Field(max_length=512), BeforeValidator(_as_name)]
-Choices = Annotated[list[str], Field(min_length=1, max_length=65_536, fail_fast=True)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
     Field(max_length=64, fail_fast=True),
@@ -45,31 +37,15 @@ Stops = Annotated[
 ]
 
 
-class NamedSchema(WireModel):
-    rule: Schema = Field({"type": "object"}, validation_alias="schema")
+class Thinking(WireModel):
+    type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(None, ge=0)
 
 
-class OutputFormat(WireModel):
-    """The schema is nested in a chat request, and beside the type in the other dialects."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema | None = None
-    rule: Schema | None = Field(None, validation_alias="schema")
-
-    def neutral(self, path: str) -> Format | None:
-        schema = self.json_schema.rule if self.json_schema else self.rule
-        if self.type == "json_schema" and schema is None:
-            raise invalid([path], "a format of type 'json_schema' needs a schema")
-        return None if self.type == "text" else Format("json", {"type": "object"} if schema is None else schema, path)
-
-
-class StructuredOutputs(WireModel):
-    rule: Schema | None = Field(None, validation_alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: Choices | None = None
-    grammar: Refused = None
-    structural_tag: Refused = None
+def _as_thinking(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {"type": "enabled" if value else "disabled"}
+    return value
 
 
 class Reasoning(NamedTuple):
@@ -79,14 +55,15 @@ class Reasoning(NamedTuple):
     budget: int | None = None
 
 
-class GenerationBody(SamplingFields, ABC):
+class GenerationBody(SamplingFields, FormatFields, ABC):
     id_prefix: ClassVar[str]
+    default_max_tokens: ClassVar[int | None] = None
 
     user: UserName = ""
     safety_identifier: UserName = ""
     model: str = Field("", description="Any name is answered by the loaded model.")
     stream: bool = False
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field("", max_length=1024, validation_alias=aliases("cache_salt extra_key"))
     cache_prompt: bool = Field(True, description="With false, the cache is neither read nor written.")
     prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = Field(
         None, description="With in_memory, the prompt is not written to the disk cache."
@@ -97,12 +74,33 @@ class GenerationBody(SamplingFields, ABC):
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
     ban_eos_token: bool = False
+    max_completion_tokens: int | None = Field(None, ge=0)
+    max_output_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=0, description="Zero only warms the cache.")
+    n_predict: int | None = Field(None, validation_alias=aliases("n_predict max_new_tokens"))
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, description="-1 keeps as many as fit beside the reply.")
+    truncation_side: Side = "left"
 
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Schema | None = Field(None, validation_alias=aliases("guided_json json_schema"))
-    guided_regex: str | None = Field(None, validation_alias=aliases("guided_regex regex"))
-    guided_choice: Choices | None = None
-    grammar: Refused = Field(None, validation_alias=aliases("grammar guided_grammar grammar_string ebnf"))
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = Field(False, validation_alias=aliases("include_stop_str_in_output no_stop_trim"))
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "parsed", "none", "raw", "hidden"] = "auto"
+
+    @classmethod
+    @cache
+    def declared_names(cls) -> frozenset[str]:
+        names: set[Any] = set()
+        for name, field in cls.model_fields.items():
+            names.update(field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [name])
+        return frozenset(names)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            refuse_unsupported(fields, cls.declared_names())
+        return fields
 
     def recall(self, histories: HistoryStore, tenant: str) -> None:
         """Fetch what the request names by id, in a dialect that can. Call it before `neutral`."""
@@ -110,7 +108,7 @@ class GenerationBody(SamplingFields, ABC):
     @abstractmethod
     def neutral(self, tenant: str) -> ChatRequest: ...
 
-    def common_options(self, tenant: str, own_format: Format | None, top_logprobs: int | None = None) -> Json:
+    def common_options(self, tenant: str, own_format: Format | None = None, top_logprobs: int | None = None) -> Json:
         """The fields of a `ChatRequest` that follow from these."""
         return self.sampling_options(top_logprobs) | {
             "scope": Scope(tenant, self.cache_salt, self._retention()),
@@ -119,7 +117,10 @@ class GenerationBody(SamplingFields, ABC):
             "stop_token_ids": self.stop_token_ids,
             "min_tokens": self.min_tokens,
             "ignore_eos": self.ignore_eos or self.ban_eos_token,
-            "answer_format": self._answer_format(own_format),
+            "answer_format": self.answer_format(own_format),
+            "max_tokens": self._max_tokens(),
+            "truncation": self._truncation(),
+            "display": self._display(),
         }
 
     def _retention(self) -> Retention:
@@ -129,41 +130,54 @@ class GenerationBody(SamplingFields, ABC):
             return Retention.MEMORY
         return Retention.DISK
 
-    def _answer_format(self, own_format: Format | None) -> Format | None:
-        nested = self.structured_outputs
-        candidates = [
-            Format("json", nested.rule, "structured_outputs.json"),
-            Format("json", {"type": "object"} if nested.json_object else None, "structured_outputs.json_object"),
-            Format("regex", nested.regex, "structured_outputs.regex"),
-            Format("choice", nested.choice, "structured_outputs.choice"),
-            Format("json", self.guided_json, "guided_json"),
-            Format("regex", self.guided_regex or None, "guided_regex"),
-            Format("choice", self.guided_choice, "guided_choice"),
-        ]
-        given = [each for each in (own_format, *candidates) if each and each.rule is not None]
-        if clashing := [each for each in given if each[:2] != given[0][:2]]:
-            raise invalid([clashing[0].path], f"cannot be combined with {given[0].path}")
-        return given[0] if given else None
+    def _max_tokens(self) -> int | None:
+        limits = (self.max_completion_tokens, self.max_output_tokens, self.max_tokens, self.n_predict)
+        limit = _first_given(*limits, self.default_max_tokens)
+        return None if limit is None or limit < 0 else limit
+
+    def _truncation(self) -> Truncation | None:
+        if self.truncate_prompt_tokens is None:
+            return None
+        if self.truncate_prompt_tokens == 0:
+            raise invalid(["truncate_prompt_tokens"], "must be at least 1, or -1")
+        max_tokens = None if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        return Truncation(max_tokens, self.truncation_side)
+
+    def _display(self) -> Display:
+        display = Display(not self.skip_special_tokens, self.include_stop_str_in_output)
+        if not self.include_reasoning or self.reasoning_format == "hidden":
+            return display._replace(reasoning="hidden")
+        if not self.separate_reasoning or self.reasoning_format in ("none", "raw"):
+            return display._replace(reasoning="inline")
+        return display
 
 
 class ConversationBody(GenerationBody, Markable, ABC):
     chat_template_kwargs: JsonObject = {}
-    thinking_budget: int | None = Field(
-        None, validation_alias=aliases("thinking_budget thinking_token_budget thinking_budget_tokens reasoning_budget")
-    )
+    enable_thinking: bool | None = None
+    thinking: Annotated[Thinking, BeforeValidator(_as_thinking)] | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: int | None = Field(None, validation_alias=aliases(_BUDGET_NAMES))
 
     def conversation_options(self, transcript: Transcript, reasoning: Reasoning, ending: Ending = "new_reply") -> Json:
-        """The fields of a `ChatRequest` that follow from the messages."""
+        """The fields of a `ChatRequest` that follow from the messages. `reasoning` is from the dialect's own fields."""
         transcript.mark_message(self, [])
-        is_on = reasoning.is_on if reasoning.is_on is not None else reasoning.effort and reasoning.effort != "none"
-        stated = {"enable_thinking": is_on, "reasoning_effort": reasoning.effort}
+        thinking = self.thinking or Thinking(type="auto")
+        effort = self.reasoning_effort or reasoning.effort
+        switch = {"enabled": True, "disabled": False}.get(thinking.type)
+        is_on = _first_given(reasoning.is_on, self.enable_thinking, switch, effort != "none" if effort else None)
+        stated = {"enable_thinking": is_on, "reasoning_effort": effort}
         variables = {name: value for name, value in stated.items() if value is not None} | self.chat_template_kwargs
         # The budget of zero serves templates that cannot turn reasoning off.
-        implied = 0 if is_on is False and not variables["enable_thinking"] else _THINKING_BUDGETS.get(reasoning.effort)
-        budget = next((each for each in (self.thinking_budget, reasoning.budget, implied) if each is not None), -1)
+        implied = 0 if is_on is False and not variables["enable_thinking"] else _THINKING_BUDGETS.get(effort)
+        budget = _first_given(self.thinking_budget, reasoning.budget, thinking.budget_tokens, implied)
         return {
             "prompts": [Conversation(transcript.messages, transcript.tools, variables, ending)],
-            "thinking_budget": budget if budget >= 0 else None,
+            "thinking_budget": None if budget is None or budget < 0 else budget,
             "markers": transcript.markers.effective(),
             "origins": transcript.origins,
         }
+
+
+def _first_given(*values: Value | None) -> Value | None:
+    return next((value for value in values if value is not None), None)

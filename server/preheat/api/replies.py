@@ -35,6 +35,12 @@ class Reply(ABC):
     def __init__(self, completion: Completion) -> None:
         self.completion, self.id, self.created_at = completion, completion.id, int(time.time())
 
+    @property
+    def caveats(self) -> Json:
+        """The fields that tell what was asked for and is not enforced."""
+        relaxations = self.completion.prepared[0].reading.relaxations
+        return {"relaxed_constraints": [each._asdict() for each in relaxations]} if relaxations else {}
+
     @abstractmethod
     async def whole(self, assessment: Assessment) -> Json: ...
 

@@ -74,6 +74,11 @@ TokenIds = Annotated[list[int], Field(max_length=4096, fail_fast=True), BeforeVa
 Breakers = Annotated[
     list[Annotated[str, Field(max_length=256)]], Field(max_length=64, fail_fast=True), BeforeValidator(_as_list)
 ]
+Phrases = Annotated[
+    list[Annotated[str, Field(max_length=128)]],
+    Field(max_length=1024, fail_fast=True),
+    BeforeValidator(lambda phrases: [phrases] if isinstance(phrases, str) else phrases),
+]
 Biases = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)] | None],
     Field(max_length=4096, fail_fast=True),
@@ -105,6 +110,9 @@ class SamplingFields(WireModel):
 
     logit_bias: Biases = {}
     custom_token_bans: TokenIds = []
+    allowed_token_ids: Annotated[list[int], Field(min_length=1, max_length=1 << 20, fail_fast=True)] | None = None
+    bad_words: Phrases = []
+    banned_strings: Phrases = []
 
     temperature: float | None = Field(None, ge=0, le=2)
     dynatemp_range: Heat | None = None
@@ -163,7 +171,10 @@ class SamplingFields(WireModel):
         return {
             "sampling": sampling | self._repetition_window() | self._dynamic_temperature(),
             "dry_breakers": [breaker for breaker in self.dry_sequence_breakers if breaker],
-            "banned_token_ids": banned + self.custom_token_bans,
+            "banned_token_ids": {"logit_bias": banned, "custom_token_bans": self.custom_token_bans},
+            "allowed_token_ids": self.allowed_token_ids or (),
+            "bad_words": [word for word in self.bad_words if word],
+            "banned_strings": [text for text in self.banned_strings if text],
         }
 
     def _repetition_window(self) -> Json:

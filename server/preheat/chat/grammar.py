@@ -1,13 +1,17 @@
 """Writes the grammar that a reply must follow, in llguidance's dialect of Lark."""
 
+import contextlib
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
+from preheat.chat.given_grammars import as_lark
+from preheat.chat.json_rules import Order, json_rules, literal
 from preheat.chat.parser import Reading
-from preheat.chat.request import ChatRequest, Format
+from preheat.chat.request import ChatRequest, Format, Relaxation
+from preheat.chat.schemas import make_enforceable
 from preheat.chat.served_model import ServedModel
 from preheat.errors import RequestError
 from preheat_model.errors import GrammarError
@@ -15,31 +19,42 @@ from preheat_model.sampling.grammar_check import check_grammar
 from preheat_model.text.tools import CALL_CLOSING, CALL_OPENING
 
 MAX_GRAMMAR_BYTES = 1 << 20
-_WHITESPACE = r" |\n{1,2}[ \t]{0,24}"  # bounded, or a model could fill its reply with it
+_MAX_RULES_BYTES = 4 << 20  # The rules for a schema can be longer than the schema.
 _ANY_OBJECT = {"type": "object"}
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
+Rules = dict[str, str]
 
-def reply_grammar(request: ChatRequest, model: ServedModel, reading: Reading) -> str | None:
+
+class Grammar(NamedTuple):
+    text: str
+    relaxations: list[Relaxation]
+
+
+def reply_grammar(request: ChatRequest, model: ServedModel, reading: Reading) -> Grammar | None:
     """None if the reply is free. Reasoning always is."""
-    tools, use, answer_format = request.callable_tools, request.tool_use, request.answer_format
+    tools = request.callable_tools
+    use = request.tool_use
     limits_calls = tools and (use.names is not None or any(function.get("strict") for _, function in tools.values()))
-    if not (answer_format or limits_calls or use.mode == "required"):
+    if not (request.answer_format or limits_calls or use.mode == "required"):
         return None
-    rules = _call_rules(request, model, reading) if tools else {}
+    relaxations: list[Relaxation] = []
+    rules = _call_rules(request, model, reading, relaxations) if tools else {}
     if use.mode == "required":
         rules["answer"] = "calls"
-    elif answer_format:
-        rules |= {"answer": "formatted | calls" if tools else "formatted"} | _format_rules(answer_format)
+    elif request.answer_format:
+        rules["answer"] = "formatted | calls" if tools else "formatted"
+        rules |= _format_rules(request.answer_format, relaxations)
     else:
         rules |= _prose_rules(reading)
-    grammar = _lark(rules | _thinking_rules(model, reading))
+    rules |= _thinking_rules(model, reading)
     if tools:
-        _require_valid(grammar, "tools")
-    return grammar
+        with _blaming(request.origins.get("tools[0]", "tools").partition("[")[0]):
+            _check(rules)
+    return Grammar(_lark(rules), relaxations)
 
 
-def _thinking_rules(model: ServedModel, reading: Reading) -> dict[str, str]:
+def _thinking_rules(model: ServedModel, reading: Reading) -> Rules:
     if reading.thinking == "over" or not reading.think_tags:
         return {"start": "answer"}
     opening, closing = reading.think_tags
@@ -48,38 +63,53 @@ def _thinking_rules(model: ServedModel, reading: Reading) -> dict[str, str]:
     return {"start": start, "thoughts": rf"<[^{endings}]>* <[{closing}]> /\n{{1,2}}/?"}
 
 
-def _format_rules(answer_format: Format) -> dict[str, str]:
-    kind, rule, path = answer_format
-    if kind == "json":
-        rules = {"formatted": _json(rule)}
-    else:
-        pattern = f"/{regex_to_lark(rule, 'dw')}/" if kind == "regex" else " | ".join(map(_literal, rule))
-        rules = {"formatted": "FORMATTED", "FORMATTED": pattern}
-    _require_valid(_lark(rules | {"start": "formatted"}), path)
-    return rules
+def _format_rules(answer_format: Format, relaxations: list[Relaxation]) -> Rules:
+    kind, rule, path, is_strict = answer_format
+    with _blaming(path):
+        _require_small(rule)
+        if kind == "json":
+            # Callers put a schema's properties in the order in which the model should think of them.
+            rules, relaxed = _schema_rules("formatted", rule, "schema" if is_strict else "required")
+            relaxations += (Relaxation(path, keyword) for keyword in relaxed)
+            return rules
+        if kind == "grammar":
+            rules = {"formatted": f"%lark {{\n{as_lark(rule)}\n}}"}
+        elif kind == "regex":
+            rules = {"formatted": "FORMATTED", "FORMATTED": f"/{regex_to_lark(rule, 'dw')}/"}
+        else:
+            rules = {"formatted": "FORMATTED", "FORMATTED": " | ".join(map(literal, rule))}
+        _check(rules | {"start": "formatted"})
+        return rules
 
 
-def _call_rules(request: ChatRequest, model: ServedModel, reading: Reading) -> dict[str, str]:
+def _call_rules(request: ChatRequest, model: ServedModel, reading: Reading, relaxations: list[Relaxation]) -> Rules:
     key = "parameters" if model.writes_bare_calls else "arguments"
-    rules, bodies, is_forced = {}, [], request.tool_use.mode == "required"
+    rules, _ = _schema_rules("any_object", _ANY_OBJECT, "any")
+    bodies = []
     for name, (index, function) in request.callable_tools.items():
-        rules[f"arguments_{index}"] = _arguments(
-            function, request.origins.get(f"tools[{index}]", f"tools[{index}]"), is_forced
-        )
-        bodies.append(_literal(f'{{"name": {_literal(name)}, "{key}": ') + f" arguments_{index}")
+        arguments = "any_object"
+        if function.get("strict") or request.tool_use.mode == "required":
+            arguments = f"arguments_{index}"
+            path = request.origins.get(f"tools[{index}]", f"tools[{index}]")
+            own_rules, relaxed = _argument_rules(arguments, function, path)
+            rules |= own_rules
+            relaxations += (Relaxation(path, keyword) for keyword in relaxed)
+            with _blaming(path):
+                _require_room(rules)
+        bodies.append(literal(f'{{"name": {literal(name)}, "{key}": ') + f" {arguments}")
     rules["body"] = f'({" | ".join(bodies)}) "}}"'
     if model.writes_bare_calls:
         announcement = model.tokenizer.control_id("<|python_tag|>")
         opening, rules["rest"], between = "" if announcement is None else f"<[{announcement}]>?", "body", r"/; |\n/"
     else:
         tags = model.call_tags
-        opening, closing = (f"<[{tag}]>" for tag in tags) if tags else map(_literal, (CALL_OPENING, CALL_CLOSING))
+        opening, closing = (f"<[{tag}]>" for tag in tags) if tags else map(literal, (CALL_OPENING, CALL_CLOSING))
         rules["rest"], between = rf'"\n" body "\n" {closing}', r'"\n"'
     rules["others"] = '""' if reading.ends_after_one_call else f"({between} {opening} rest)*"
     return rules | {"calls": f"{opening} rest others"}
 
 
-def _prose_rules(reading: Reading) -> dict[str, str]:
+def _prose_rules(reading: Reading) -> Rules:
     """Free text, or calls that follow the rules."""
     assert reading.call_syntax
     if reading.call_syntax.opener == "token":
@@ -89,8 +119,8 @@ def _prose_rules(reading: Reading) -> dict[str, str]:
     return {"answer": "PROSE? | lead rest others", "PROSE": "/(?s:.+)/", "lead[lazy]": f"/(?s:.*){CALL_OPENING}/"}
 
 
-def _arguments(function: Mapping[str, Any], path: str, is_forced: bool) -> str:
-    """A strict tool's schema is enforced in full. Another's is enforced as far as it can be, if the call is forced."""
+def _argument_rules(name: str, function: Mapping[str, Any], path: str) -> tuple[Rules, list[str]]:
+    """A strict tool's schema is enforced in full. Another's is enforced as far as it can be."""
     schema = function.get("parameters") or {"properties": {}}
     if not isinstance(schema, dict):
         raise RequestError(f"{path}: the parameters must be a JSON schema.", param=path)
@@ -98,37 +128,49 @@ def _arguments(function: Mapping[str, Any], path: str, is_forced: bool) -> str:
     properties, required = schema.get("properties"), schema.get("required", [])
     # Arguments that nobody asked for would be valid, but of no use.
     if isinstance(properties, dict) and isinstance(required, list) and schema.keys() <= _PLAIN_OBJECT_KEYS:
-        schema["additionalProperties"] = not all(isinstance(name, str) and name in properties for name in required)
+        schema["additionalProperties"] = not all(isinstance(key, str) and key in properties for key in required)
     is_strict = bool(function.get("strict"))
-    if not (is_strict or is_forced):
-        return _json(_ANY_OBJECT)
-    rule = _json(schema, is_lenient=not is_strict)
     try:
-        _require_valid(_lark({"start": rule}), path)
+        with _blaming(path):
+            _require_small(schema)
+            return _schema_rules(name, schema, "schema" if is_strict else "any")
     except RequestError:
         if is_strict:
             raise
-        return _json(_ANY_OBJECT)
-    return rule
+        return {name: "any_object"}, ["#"]
 
 
-def _json(schema: Mapping[str, Any], *, is_lenient: bool = False) -> str:
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": is_lenient, "coerce_one_of": is_lenient}
-    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+def _schema_rules(name: str, schema: Mapping[str, Any], order: Order) -> tuple[Rules, list[str]]:
+    """Also the keywords that were left out. Only a strict schema keeps the order of all its properties."""
+    enforceable = make_enforceable(schema, is_strict=order == "schema")
+    rules = json_rules(name, enforceable, order)
+    _check(rules | {"start": name})
+    return rules, enforceable.relaxed
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _lark(rules: Mapping[str, str]) -> str:
+def _lark(rules: Rules) -> str:
     return "".join(f"{name}: {body}\n" for name, body in rules.items())
 
 
-def _require_valid(grammar: str, path: str) -> None:
+def _require_small(rule: Any) -> None:
+    if len(json.dumps(rule, ensure_ascii=False)) > MAX_GRAMMAR_BYTES:
+        raise GrammarError("it is larger than 1 MiB")
+
+
+def _require_room(rules: Rules) -> None:
+    if sum(map(len, rules.values())) > _MAX_RULES_BYTES:
+        raise GrammarError("the grammar would be larger than 4 MiB")
+
+
+def _check(rules: Rules) -> None:
+    _require_room(rules)
+    check_grammar(_lark(rules))
+
+
+@contextlib.contextmanager
+def _blaming(path: str) -> Iterator[None]:
     try:
-        if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise GrammarError("it is larger than 1 MiB")
-        check_grammar(grammar)
-    except GrammarError as error:
-        raise RequestError(f"{path} cannot be enforced: {error}", param=path, code="invalid_schema") from None
+        yield
+    except (GrammarError, RecursionError) as error:
+        reason = "its references go too deep" if isinstance(error, RecursionError) else error
+        raise RequestError(f"{path} cannot be enforced: {reason}", param=path, code="invalid_schema") from None

@@ -1,6 +1,7 @@
 """What a choice has written: blocks of reasoning, text and tool calls."""
 
 import secrets
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -37,6 +38,7 @@ class Delta:
     choice: int
     pieces: list[tuple[Block, str]] = field(default_factory=list)
     logprobs: list[ScoredToken] = field(default_factory=list)
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
     ending: Ending | None = None
 
 
@@ -45,11 +47,15 @@ class Output:
     blocks: list[Block] = field(default_factory=list)
     logprobs: ScoredTokens = field(default_factory=ScoredTokens)
     """For the tokens of the text."""
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
     ending: Ending | None = None
     stop_string: str | None = None
-    num_tokens: int = 0
     num_reasoning_tokens: int = 0
     num_predicted_tokens: int = 0
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
 
     def joined(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)

@@ -1,15 +1,17 @@
 """Turns one choice's tokens into its output, and ends it at a stop string."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Literal
 
 from preheat.chat.calls import CallReader, CallSyntax, Found
 from preheat.chat.output import Block, Delta, Ending, Kind, Output
+from preheat.chat.request import Display, Relaxation
 from preheat.chat.scored_tokens import ScoredToken
 from preheat.chat.served_model import Tags
-from preheat.chat.stops import StopScanner
+from preheat.chat.stops import StopScanner, StopStrings
 from preheat.engine.messages import Token
 from preheat_model.text.detokenizer import Detokenizer
 from preheat_model.text.tokenizer import Tokenizer
@@ -34,6 +36,17 @@ class Reading:
     continues_text: bool = False
     scores_stop_token: bool = False
     limit: Literal["max_tokens", "context"] = "max_tokens"
+    display: Display = field(default_factory=Display)
+    relaxations: Sequence[Relaxation] = ()
+    """What the replies cannot be trusted to keep to."""
+
+    @cached_property
+    def stop_strings(self) -> StopStrings:
+        return StopStrings(self.stops, None if self.display.shows_special_tokens else self.tokenizer)
+
+    def detokenizer(self) -> Detokenizer:
+        shows_special = self.display.shows_special_tokens
+        return Detokenizer(self.tokenizer, continues_text=self.continues_text, shows_special=shows_special)
 
 
 class OutputParser:
@@ -41,23 +54,28 @@ class OutputParser:
 
     def __init__(self, reading: Reading) -> None:
         self._reading, self.output = reading, Output()
-        self._detokenizer = Detokenizer(reading.tokenizer, continues_text=reading.continues_text)
-        self._scanner = StopScanner(reading.stops)
+        self._detokenizer = reading.detokenizer()
+        self._scanner = StopScanner(reading.stop_strings, includes_stop=reading.display.includes_stop)
         self._calls = CallReader(reading.call_syntax) if reading.call_syntax else None
-        self._thinking = reading.thinking
-        self._skips_breaks = reading.thinking == "open" and not reading.continues_text
+        self._thinking: Thinking = "over" if reading.display.reasoning == "inline" else reading.thinking
+        self._skips_breaks = self._thinking == "open" and not reading.continues_text
         self._held_blanks: list[str] = []
+        self._held_scores: list[ScoredToken] = []
 
     def push(self, token: Token, delta: Delta) -> None:
         """Add what `token` yields to the output, and to `delta`."""
         self._delta, output = delta, self.output
-        output.num_tokens += 1
+        output.token_ids.append(token.token_id)
+        delta.token_ids.append(token.token_id)
         output.num_predicted_tokens += token.was_predicted
-        is_shown = token.finish_reason != "stop"  # the stop token is billed all the same
+        # A stop token that is not shown is billed all the same.
+        is_shown = token.finish_reason != "stop" or self._reading.display.includes_stop
         is_text = self._read(token.token_id) if is_shown else self._reading.scores_stop_token
         if is_text and token.logprobs:
-            delta.logprobs.append(ScoredToken(token.token_id, token.logprobs))
-            output.logprobs.append(delta.logprobs[-1])
+            self._held_scores.append(ScoredToken(token.token_id, token.logprobs))
+            output.logprobs.append(self._held_scores[-1])
+        if self._held_scores and not self._scanner.holds_text:
+            self._release_scores(delta)
         if token.finish_reason:
             self._flush()
         if ending := self._ending(token):
@@ -72,6 +90,12 @@ class OutputParser:
     def end(self, ending: Ending, delta: Delta) -> None:
         self.output.ending = delta.ending = ending
         self.output.stop_string = self._scanner.found
+        self._release_scores(delta)
+
+    def _release_scores(self, delta: Delta) -> None:
+        """Logprobs wait with text that may become a stop string, so that they never come ahead of their text."""
+        delta.logprobs += self._held_scores
+        self._held_scores.clear()
 
     def _ending(self, token: Token) -> Ending | None:
         if self._has_called_enough:
@@ -98,12 +122,18 @@ class OutputParser:
             self._thinking = "over"
             self._held_blanks.clear()
             self._take(self._calls.push_tag(CALL_OPENING if tags and token_id == tags.opening else CALL_CLOSING))
+        elif token_id in self._reading.stop_strings.marks and not (was_thinking or self._is_in_call):
+            self._write(self._detokenizer.flush() + self._reading.stop_strings.marks[token_id])
         else:
             self._write(self._detokenizer.push(token_id))
         if was_thinking or self._thinking == "open":
             self.output.num_reasoning_tokens += 1
             return False
-        return not (self._calls and self._calls.is_in_call)
+        return not self._is_in_call
+
+    @property
+    def _is_in_call(self) -> bool:
+        return bool(self._calls and self._calls.is_in_call)
 
     def _write(self, text: str) -> None:
         if self._skips_breaks:
@@ -154,11 +184,13 @@ class OutputParser:
                 self._delta.pieces.append((self.output.blocks[-1], ""))
 
     def _add_answer(self, text: str) -> None:
-        is_too_early = self.output.num_tokens <= self._reading.min_tokens
-        self._add("text", text if is_too_early else self._scanner.push(text))
+        if self.output.num_tokens <= self._reading.min_tokens:
+            self._add("text", self._reading.stop_strings.without_marks(text))
+        else:
+            self._add("text", self._scanner.push(text))
 
     def _add(self, kind: Kind, text: str) -> None:
-        if not text:
+        if not text or (kind == "reasoning" and self._reading.display.reasoning == "hidden"):
             return
         blocks, pieces = self.output.blocks, self._delta.pieces
         if not blocks or blocks[-1].kind != kind:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from preheat.chat.calls import CallSyntax
-from preheat.chat.grammar import reply_grammar
+from preheat.chat.grammar import Grammar, reply_grammar
 from preheat.chat.lexicon import require_token_ids
 from preheat.chat.parser import Reading, Thinking
 from preheat.chat.prompt_limits import MAX_PROMPT_CHARACTERS, MAX_PROMPT_TOKENS, texts_of, too_much_prompt
@@ -19,6 +19,9 @@ from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.sampling.params import SamplingParams
 from preheat_model.text.prompt import LONG_CHARACTERS_PER_TOKEN, Conversation, Prompt, RawPrompt
 from preheat_model.text.slicing import encode_in_slices
+from preheat_model.text.truncation import truncate
+
+_MAX_TOKENS_TO_TRUNCATE = 1 << 20
 
 
 class Prepared(NamedTuple):
@@ -37,12 +40,17 @@ class Preparer:
         request, model = self._request, self._model
         sampling = self._sampling()
         self._check_token_ids(request.stop_token_ids, "stop_token_ids")
-        self._check_token_ids(request.banned_token_ids, "logit_bias")
-        banned = frozenset(request.banned_token_ids)
+        self._check_token_ids(request.allowed_token_ids, "allowed_token_ids")
+        banned = frozenset[int]()
+        for path, token_ids in request.banned_token_ids.items():
+            self._check_token_ids(token_ids, path)
+            banned |= frozenset(token_ids)
         if model.call_tags and request.conversation and request.conversation.tools and request.tool_use.mode == "none":
             banned |= {model.call_tags.opening}
+        token_filter = model.token_filters.build(request)
 
         prepared: list[Prepared] = []
+        grammar = None
         num_tokens = 0
         num_characters = 0
         for source in request.prompts:
@@ -59,7 +67,8 @@ class Preparer:
                     raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", source.path)
             room = self._max_context - len(prompt.token_ids)
             reading = self._reading(source, prompt, room)
-            grammar = prepared[0].job.grammar if prepared else reply_grammar(request, model, reading)
+            if not prepared and (grammar := self._grammar(reading)):
+                reading = replace(reading, relaxations=grammar.relaxations)
             # Under a grammar there comes a point where nothing else can follow.
             endings = frozenset() if request.ignore_eos and not grammar else model.stop_token_ids
             job = Job(
@@ -71,7 +80,8 @@ class Preparer:
                 num_choices=request.num_choices,
                 stop_token_ids=endings | frozenset(request.stop_token_ids),
                 banned_token_ids=banned,
-                grammar=grammar,
+                token_filter=token_filter,
+                grammar=grammar.text if grammar else None,
                 thinking_budget=self._thinking_budget(reading.thinking),
                 prediction=self._prediction(room),
                 prompt_logprobs=request.prompt_logprobs,
@@ -80,14 +90,25 @@ class Preparer:
         return prepared
 
     def render(self, source: Conversation | RawPrompt) -> Prompt:
+        if (truncation := self._request.truncation) is None:
+            return self._render_whole(source, self._max_context - 1)
+        num_kept = truncation.max_tokens or self._max_context - max(self._request.max_tokens or 0, 1)
+        if num_kept < 1:
+            message = "truncate_prompt_tokens: the reply's limit leaves no room for a prompt in the context."
+            raise RequestError(message, param="truncate_prompt_tokens")
+        if num_kept >= self._max_context:  # A prompt that is long enough to be cut would still not fit.
+            return self._render_whole(source, self._max_context - 1)
+        return truncate(self._render_whole(source, _MAX_TOKENS_TO_TRUNCATE), num_kept, truncation.side)
+
+    def _render_whole(self, source: Conversation | RawPrompt, max_tokens: int) -> Prompt:
         if isinstance(source, Conversation):
             path = self._request.origins.get("messages", "messages")
         else:
             path = source.path
             if not isinstance(source.content, str):
                 self._check_token_ids(source.content, path)
-                fits_context = len(source.content) < self._max_context
-                if fits_context and self._model.tokenizer.count_bytes(source.content) > MAX_PROMPT_CHARACTERS:
+                fits = len(source.content) <= max_tokens
+                if fits and self._model.tokenizer.count_bytes(source.content) > MAX_PROMPT_CHARACTERS:
                     raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", path)
         try:
             if self._request.num_characters > MAX_PROMPT_CHARACTERS:
@@ -95,7 +116,7 @@ class Preparer:
                 raise too_much_prompt(MAX_PROMPT_CHARACTERS, "characters", path)
             scope = self._request.scope
             owner = scope if scope.uses_cache else None
-            return self._model.prompts.build(source, owner=owner, max_tokens=self._max_context - 1)
+            return self._model.prompts.build(source, owner=owner, max_tokens=max_tokens)
         except PromptTooLongError as error:
             raise ContextLengthError(error, self._max_context, path) from None
         except TemplateError as error:
@@ -111,6 +132,13 @@ class Preparer:
         encoded = encode_in_slices(self._model.tokenizer, runs, self._max_context)
         if (num_tokens := sum(len(run.token_ids) for run in encoded)) > self._max_context:
             raise PromptTooLongError(num_tokens, exact=False)
+
+    def _grammar(self, reading: Reading) -> Grammar | None:
+        grammar = reply_grammar(self._request, self._model, reading)
+        if grammar and self._request.allowed_token_ids:  # The two could leave no token to draw.
+            message = "allowed_token_ids: cannot be combined with structured output, or with strict or forced calls."
+            raise RequestError(message, param="allowed_token_ids")
+        return grammar
 
     def _sampling(self) -> SamplingParams:
         request = self._request
@@ -133,6 +161,7 @@ class Preparer:
         reading = Reading(
             tokenizer=model.tokenizer,
             stops=request.stop,
+            display=request.display,
             min_tokens=request.min_tokens,
             limit="context" if request.max_tokens is None or request.max_tokens > room else "max_tokens",
         )

@@ -9,6 +9,7 @@ from preheat.errors import RequestError
 
 MAX_LOGPROBS = 2_000_000
 MAX_TEXT_BYTES = 16 << 20
+_BYTES_PER_TOKEN_ID = 7
 
 
 class ReplyRoom:
@@ -32,6 +33,8 @@ class ReplyRoom:
         echoed_bytes = 0
         if request.echoes_prompt:
             echoed_bytes = num_choices * sum(len(each.prompt.text.encode()) for each in prepared)
+        if request.returns_token_ids and request.conversation is None:  # Each choice repeats its prompt's ids.
+            echoed_bytes += num_choices * sum(len(each.job.prompt) for each in prepared) * _BYTES_PER_TOKEN_ID
 
         if prompt_logprobs + output_logprobs > MAX_LOGPROBS:
             raise RequestError(
@@ -40,10 +43,11 @@ class ReplyRoom:
                 code="reply_too_large",
             )
         if echoed_bytes > MAX_TEXT_BYTES:
+            field = "echo" if request.echoes_prompt else "return_token_ids"
             raise RequestError(
-                f"echo: the reply would repeat {echoed_bytes:,} bytes of text, and the limit is {MAX_TEXT_BYTES:,}. "
+                f"{field}: the reply would repeat {echoed_bytes:,} bytes, and the limit is {MAX_TEXT_BYTES:,}. "
                 "Ask for fewer choices or prompts in one request.",
-                param="echo",
+                param=field,
                 code="reply_too_large",
             )
         self._logprobs_left = MAX_LOGPROBS - prompt_logprobs

@@ -9,6 +9,7 @@ from preheat.cache.keys import Scope
 from preheat.chat.markers import Marker
 from preheat.chat.prompt_limits import count_characters
 from preheat_model.text.prompt import Conversation, RawPrompt
+from preheat_model.text.truncation import Side
 
 
 class ToolUse(NamedTuple):
@@ -21,10 +22,34 @@ class ToolUse(NamedTuple):
 class Format(NamedTuple):
     """What the answer must match."""
 
-    kind: Literal["json", "regex", "choice"]
+    kind: Literal["json", "regex", "choice", "grammar"]
     rule: Any
-    """A JSON schema, a pattern, or a list of strings."""
+    """A JSON schema, a pattern, a list of strings, or GBNF or Lark."""
     path: str
+    is_strict: bool = False
+
+
+class Relaxation(NamedTuple):
+    """A constraint that the caller asked for and that is not enforced."""
+
+    path: str
+    """Of the format or the tool."""
+    keyword: str
+    """Its place in the schema."""
+
+
+class Display(NamedTuple):
+    """What a reply shows of the model's tokens."""
+
+    shows_special_tokens: bool = False
+    includes_stop: bool = False
+    reasoning: Literal["apart", "inline", "hidden"] = "apart"
+
+
+class Truncation(NamedTuple):
+    max_tokens: int | None
+    """None is as many as leave room for the reply."""
+    side: Side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +59,13 @@ class ChatRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `SamplingParams` that the caller set. The checkpoint's defaults fill in the rest."""
     dry_breakers: Sequence[str] = ()
-    banned_token_ids: Sequence[int] = ()
+    banned_token_ids: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By the field that names them."""
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[str] = ()
+    banned_strings: Sequence[str] = ()
+    truncation: Truncation | None = None
+    display: Display = field(default_factory=Display)
     max_tokens: int | None = None
     min_tokens: int = 0
     num_choices: int = 1
@@ -48,6 +79,7 @@ class ChatRequest:
     """Text that the reply is expected to repeat much of."""
     prompt_logprobs: int | None = None
     echoes_prompt: bool = False
+    returns_token_ids: bool = False
     user: str = ""
     """The caller's own customer, for the ledger."""
     scope: Scope = Scope()

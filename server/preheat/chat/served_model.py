@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from preheat.chat.bans import FilterBuilder
 from preheat.chat.lexicon import Lexicon
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, TemplateError
@@ -54,6 +55,7 @@ class ServedModel:
                 f"{str(error).rstrip('.')}. Give --chat-template a Jinja template that shows all of `messages`."
             ) from None
         self.lexicon = Lexicon(checkpoint, tokenizer)
+        self.token_filters = FilterBuilder(tokenizer, vocab_size)
         self.think_tags = Tags.of(tokenizer, "<think>", "</think>")
         self.call_tags = Tags.of(tokenizer, CALL_OPENING, CALL_CLOSING)
         self.writes_bare_calls = self.prompts.template.writes_bare_calls

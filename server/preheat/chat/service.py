@@ -81,7 +81,7 @@ class ChatService:
 
         def on_reply(output: Output) -> None:
             conversation = request.conversation
-            is_new_turn = conversation and conversation.ending == "new_reply"
+            is_new_turn = conversation and conversation.ending == "new_reply" and not request.truncation
             may_be_kept = request.scope.uses_cache and not self.was_erased(request, arrived_at)
             if self._preheats and conversation and is_new_turn and may_be_kept:
                 reply = output.as_message(with_reasoning=False)  # with it, the history is as it was just computed

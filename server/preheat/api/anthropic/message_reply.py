@@ -33,6 +33,7 @@ class MessageReply(BlockReply):
     def __init__(self, completion: Completion, model: ServedModel) -> None:
         super().__init__(completion)
         self._envelope: Json = {"id": self.id, "type": "message", "role": "assistant", "model": model.name}
+        self._envelope |= self.caveats
 
     async def whole(self, assessment: Assessment) -> Json:
         content = [_content(block, block.text) for block in self.output.blocks]

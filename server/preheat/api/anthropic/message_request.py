@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from preheat.api.body import JsonObject, Location, ShortList, WireModel, aliases, invalid
 from preheat.api.cache_markers import Breakpoint, Markable
-from preheat.api.generation_fields import ConversationBody, Effort, OutputFormat, Reasoning, Refused, UserName
+from preheat.api.format_fields import OutputFormat
+from preheat.api.generation_fields import ConversationBody, Effort, Reasoning, UserName
 from preheat.api.parts import Part, Parts, as_parts, nested_parts
 from preheat.api.transcript import MAX_MESSAGES, Arguments, Text, Transcript
 from preheat.chat.output import call_entry
@@ -86,11 +87,6 @@ class ToolChoice(WireModel):
         return ToolUse("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
 
 
-class Thinking(WireModel):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
-    budget_tokens: int | None = Field(None, ge=0)
-
-
 class OutputConfig(WireModel):
     effort: Effort | None = None
     format: OutputFormat | None = None
@@ -107,12 +103,9 @@ class CountBody(ConversationBody):
     system: Parts = []
     tools: ShortList[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat = OutputFormat()
-    max_tokens: int | None = Field(None, ge=0)
     metadata: Metadata = Metadata()
-    mcp_servers: Refused = None
 
     def neutral(self, tenant: str) -> ChatRequest:
         transcript, self.user = Transcript(Breakpoint()), self.metadata.user_id or self.user
@@ -129,13 +122,14 @@ class CountBody(ConversationBody):
             raise invalid(["messages"], "there is no content")
         last = transcript.messages[-1]
         is_prefill = last["role"] == "assistant" and "tool_calls" not in last
-        is_on = {"enabled": True, "disabled": False}.get(self.thinking.type)
-        reasoning = Reasoning(is_on, self.output_config.effort, self.thinking.budget_tokens)
-        answer_format = (self.output_config.format or self.output_format).neutral("output_config.format")
+        asks_for_thinking = self.thinking or self.enable_thinking is not None or self.reasoning_effort
+        reasoning = Reasoning(None if asks_for_thinking else False, self.output_config.effort)
+        answer_format = self.output_format.neutral("output_format")
+        if self.output_config.format:
+            answer_format = self.output_config.format.neutral("output_config.format")
         return ChatRequest(
             **self.common_options(tenant, answer_format),
             **self.conversation_options(transcript, reasoning, "open_message" if is_prefill else "new_reply"),
-            max_tokens=self.max_tokens,
             tool_use=transcript.checked(self.tool_choice.neutral()),
         )
 

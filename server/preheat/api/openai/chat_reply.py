@@ -27,7 +27,11 @@ class ChatReply(ChoicesReply):
             if self._body.uses_functions:
                 message["function_call"] = message.pop("tool_calls")[0]["function"]
         scores, reason = self._logprobs(output.logprobs), self._finish_reason(output.ending)
-        return {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
+        choice = {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
+        return choice | self.token_ids(output.token_ids)
+
+    def preamble(self) -> Json:
+        return super().preamble() | self.token_ids(self.completion.runs[0].prompt.token_ids, "prompt_token_ids")
 
     def receipt(self, assessment: Assessment) -> Json:
         receipt = super().receipt(assessment)
@@ -48,6 +52,9 @@ class ChatReply(ChoicesReply):
             choices[-1]["logprobs"] = self._logprobs(delta.logprobs)
         if delta.ending:
             choices.append(_choice(delta.choice, {}) | {"finish_reason": self._finish_reason(delta.ending)})
+        if token_ids := self.token_ids(delta.token_ids):
+            choices = choices or [_choice(delta.choice, {})]
+            choices[0] |= token_ids
         return choices
 
     def _change(self, choice: int, block: Block, text: str) -> Json:
@@ -66,7 +73,10 @@ class ChatReply(ChoicesReply):
         return "function_call" if ending == "calls" and self._body.uses_functions else FINISH_REASONS[ending]
 
     def _logprobs(self, tokens: Items[ScoredToken]) -> Json | None:
-        return {"content": token_logprobs(tokens, self.tokenizer), "refusal": None} if self._body.logprobs else None
+        if not self._body.logprobs:
+            return None
+        entries = token_logprobs(tokens, self.tokenizer, names_by_id=self._body.return_tokens_as_token_ids)
+        return {"content": entries, "refusal": None}
 
 
 def _choice(index: int, change: Json) -> Json:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, aliases, invalid, validated
 from preheat.api.cache_markers import Breakpoint, Markable
-from preheat.api.generation_fields import ConversationBody, Effort, Reasoning, Refused
+from preheat.api.generation_fields import ConversationBody, Effort, Reasoning
 from preheat.api.openai.choices import ChoicesBody
 from preheat.api.openai.tool_choice import AUTO, AnyToolChoice
 from preheat.api.parts import Part, Parts
@@ -66,6 +66,7 @@ class ReasoningOptions(WireModel):
     enabled: bool | None = None
     effort: Effort | None = None
     max_tokens: int | None = None
+    exclude: bool = False
 
 
 class Prediction(WireModel):
@@ -86,16 +87,10 @@ class ChatBody(ChoicesBody, ConversationBody):
     functions: ShortList[JsonObject] = []
     function_call: AnyToolChoice = AUTO
 
-    reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions = ReasoningOptions()
     prediction: Prediction | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-
-    modalities: ShortList[Literal["text"]] = []
-    audio: Refused = None
-    web_search_options: Refused = None
-    moderation: Refused = None
 
     @property
     def uses_functions(self) -> bool:
@@ -114,9 +109,8 @@ class ChatBody(ChoicesBody, ConversationBody):
             tool_use = transcript.checked(self.function_call.neutral(is_parallel=False), "function_call")
         else:
             tool_use = transcript.checked(self.tool_choice.neutral(self.parallel_tool_calls))
-        reasoning = Reasoning(
-            self.reasoning.enabled, self.reasoning_effort or self.reasoning.effort, self.reasoning.max_tokens
-        )
+        reasoning = Reasoning(self.reasoning.enabled, self.reasoning.effort, self.reasoning.max_tokens)
+        self.include_reasoning &= not self.reasoning.exclude
         return ChatRequest(
             **self.choice_options(tenant, self.top_logprobs if self.logprobs else None),
             **self.conversation_options(transcript, reasoning, self._ending()),
@@ -129,7 +123,10 @@ class ChatBody(ChoicesBody, ConversationBody):
         if not (self.continue_final_message or last.prefix):
             return "new_reply" if self.add_generation_prompt else "closed_message"
         if last.tool_calls or last.function_call:
-            raise invalid(["continue_final_message"], "a message with tool calls cannot be continued")
+            field: Location = (
+                ["messages", len(self.messages) - 1, "prefix"] if last.prefix else ["continue_final_message"]
+            )
+            raise invalid(field, "a message with tool calls cannot be continued")
         return "open_message"
 
 

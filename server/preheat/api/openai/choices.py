@@ -1,6 +1,7 @@
 """What Chat Completions and Completions share: numbered choices, and a stream of chunks with the usage last."""
 
 from abc import abstractmethod
+from array import array
 from collections.abc import AsyncIterator, Iterable
 from typing import ClassVar
 
@@ -8,7 +9,7 @@ from pydantic import Field
 
 from preheat.api.body import Json, WireModel, aliases
 from preheat.api.errors import openai_error
-from preheat.api.generation_fields import GenerationBody, OutputFormat
+from preheat.api.generation_fields import GenerationBody
 from preheat.api.json_writer import lazy_map
 from preheat.api.replies import Reply
 from preheat.api.usage import completion_receipt
@@ -34,18 +35,20 @@ class StreamOptions(WireModel):
 
 
 class ChoicesBody(GenerationBody):
-    max_completion_tokens: int | None = Field(None, ge=0)
-    max_tokens: int | None = Field(None, ge=0, description="Zero only warms the cache.")
-    n_predict: int | None = Field(None, validation_alias=aliases("n_predict max_new_tokens"))
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=aliases("n n_cmpl"))
     stream_options: StreamOptions = StreamOptions()
-    response_format: OutputFormat = OutputFormat()
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    return_tokens: bool = False
+    return_tokens_as_token_ids: bool = False
 
-    def choice_options(self, tenant: str, top_logprobs: int | None, default_max_tokens: int = -1) -> Json:
-        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict, default_max_tokens)
-        max_tokens = next(limit for limit in limits if limit is not None)
-        options = self.common_options(tenant, self.response_format.neutral("response_format"), top_logprobs)
-        return options | {"max_tokens": max_tokens if max_tokens >= 0 else None, "num_choices": self.n}
+    @property
+    def returns_token_ids(self) -> bool:
+        return self.return_token_ids or self.return_prompt_token_ids or self.return_tokens
+
+    def choice_options(self, tenant: str, top_logprobs: int | None) -> Json:
+        options = self.common_options(tenant, top_logprobs=top_logprobs)
+        return options | {"num_choices": self.n, "returns_token_ids": self.returns_token_ids}
 
 
 class ChoicesReply(Reply):
@@ -58,6 +61,7 @@ class ChoicesReply(Reply):
         self.tokenizer, self._streams_usage = model.tokenizer, body.stream_options.include_usage
         kind = self.chunk_object if body.stream else self.whole_object
         self._envelope: Json = {"id": self.id, "object": kind, "created": self.created_at, "model": model.name}
+        self._returns_token_ids = body.returns_token_ids
 
     @abstractmethod
     def whole_choice(self, index: int, output: Output) -> Json: ...
@@ -69,19 +73,33 @@ class ChoicesReply(Reply):
     def openings(self) -> list[Json]:
         return []
 
+    def preamble(self) -> Json:
+        """The fields that a stream has in its first chunk only."""
+        return self.caveats
+
+    def token_ids(self, token_ids: "array[int]", key: str = "token_ids") -> Json:
+        return {key: lazy_map(int, token_ids, batch_size=4096)} if self._returns_token_ids else {}
+
     def receipt(self, assessment: Assessment) -> Json:
         return completion_receipt(assessment)
 
     async def whole(self, assessment: Assessment) -> Json:
         outputs = self.completion.outputs
         choices = lazy_map(lambda index: self.whole_choice(index, outputs[index]), range(len(outputs)), batch_size=1)
-        return self._envelope | {"choices": choices} | self.receipt(assessment)
+        return self._envelope | self.preamble() | {"choices": choices} | self.receipt(assessment)
 
     async def events(self) -> AsyncIterator[Iterable[Json]]:
         envelope = self._envelope | ({"usage": None} if self._streams_usage else {})
-        yield [envelope | {"choices": [choice]} for choice in self.openings()]
+        preamble = self.preamble()
+
+        def chunk(choice: Json) -> Json:
+            fields = envelope | preamble | {"choices": [choice]}
+            preamble.clear()
+            return fields
+
+        yield list(map(chunk, self.openings()))
         async for deltas in self.completion.deltas():
-            yield (envelope | {"choices": [choice]} for delta in deltas for choice in self.changes(delta))
+            yield (chunk(choice) for delta in deltas for choice in self.changes(delta))
         assessment = await self.completion.settle()
         if self._streams_usage:
             yield [envelope | {"choices": []} | self.receipt(assessment)]

@@ -9,10 +9,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from preheat.api.body import Json, invalid
-from preheat.api.generation_fields import Refused
 from preheat.api.json_writer import Items, LazyList, lazy_map
 from preheat.api.openai.choices import FINISH_REASONS, ChoicesBody, ChoicesReply
-from preheat.api.openai.logprobs import LOWEST_LOGPROB
+from preheat.api.openai.logprobs import LOWEST_LOGPROB, id_name
 from preheat.api.sampling_fields import Heat
 from preheat.chat.completion import Completion, Run
 from preheat.chat.output import Delta, Output
@@ -20,10 +19,10 @@ from preheat.chat.request import ChatRequest
 from preheat.chat.scored_tokens import ScoredToken
 from preheat.chat.served_model import ServedModel
 from preheat_model.sampling.params import MAX_TOP_LOGPROBS, Logprobs
+from preheat_model.text.detokenizer import Detokenizer
 from preheat_model.text.prompt import RawPrompt
 
 MAX_REPLIES = 512
-_DEFAULT_MAX_TOKENS = 16
 
 
 def _check_prompts(prompt: Any) -> Any:
@@ -44,6 +43,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 class CompletionBody(ChoicesBody):
     id_prefix = "cmpl-"
+    default_max_tokens = 16
 
     prompt: Annotated[
         Any, BeforeValidator(_check_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]])
@@ -52,12 +52,14 @@ class CompletionBody(ChoicesBody):
     temperature: Heat | None = None
     echo: bool = False
     logprobs: TopCount | None = None
+    n_probs: TopCount = 0
     prompt_logprobs: TopCount | None = None
     post_sampling_probs: bool = False
     best_of: int | None = None
-    suffix: Refused = None
 
     def neutral(self, tenant: str) -> ChatRequest:
+        if self.logprobs is None and self.n_probs:
+            self.logprobs = self.n_probs
         is_batch = _is_batch(self.prompt)
         by_path = {f"prompt[{i}]": each for i, each in enumerate(self.prompt)} if is_batch else {"prompt": self.prompt}
         if len(by_path) * self.n > MAX_REPLIES:
@@ -65,7 +67,7 @@ class CompletionBody(ChoicesBody):
         if (self.best_of or 1) > self.n:
             raise invalid(["best_of"], "is not supported above `n`")
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
-        options = self.choice_options(tenant, self.logprobs, _DEFAULT_MAX_TOKENS)
+        options = self.choice_options(tenant, self.logprobs)
         options["sampling"]["reports_chances"] = self.post_sampling_probs
         return ChatRequest(
             prompts=[RawPrompt(content, path, self.add_special_tokens) for path, content in by_path.items()],
@@ -91,55 +93,68 @@ class _PromptTokens:
         yield from self.then
 
 
+@dataclass
+class _TextCursor:
+    """Finds where each of a choice's tokens starts in the prompt and the text that has been sent."""
+
+    detokenizer: Detokenizer
+    position: int
+    end: int
+
+    def advance(self, token: ScoredToken) -> int:
+        offset = min(self.position, self.end)  # The tokens of a stop string have no text.
+        self.position += len(self.detokenizer.push(token.token_id))
+        return offset
+
+
 class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody, completion: Completion, model: ServedModel) -> None:
         super().__init__(body, completion, model)
         self._body = body
-        self._next_offsets: dict[int, int] = {}  # for each choice that has begun
+        self._cursors: dict[int, _TextCursor] = {}  # for each choice that has begun
 
     def whole_choice(self, index: int, output: Output) -> Json:
-        return self._choice(index, output.joined("text"), output.logprobs, FINISH_REASONS[output.ending])
+        choice = self._choice(index, output.joined("text"), output.logprobs, FINISH_REASONS[output.ending])
+        return choice | self.token_ids(output.token_ids)
 
     def changes(self, delta: Delta) -> list[Json]:
         text = "".join(text for _, text in delta.pieces)
-        if not (text or delta.logprobs or delta.ending):
+        token_ids = self.token_ids(delta.token_ids)
+        if not (text or delta.logprobs or delta.ending or token_ids):
             return []
-        return [self._choice(delta.choice, text, delta.logprobs, FINISH_REASONS[delta.ending])]
+        return [self._choice(delta.choice, text, delta.logprobs, FINISH_REASONS[delta.ending]) | token_ids]
 
     def _choice(self, index: int, text: str, tokens: Items[ScoredToken], finish_reason: str | None) -> Json:
         body = self._body
         run = self.completion.runs[index // body.n]
         scored: Items[MaybeScored] = tokens
         prompt_offsets: list[int] = []
-        extra = {}
-        if index not in self._next_offsets:
-            start = run.prompt.spans[0].start  # an added beginning-of-text token is no part of the caller's text
-            self._next_offsets[index] = len(run.prompt.text) - start
+        extra: Json = {}
+        echoed = ""
+        if index not in self._cursors:
+            # An added beginning-of-text token is no part of the caller's text.
+            start = run.prompt.spans[0].start if run.prompt.spans else len(run.prompt.text)
+            length = len(run.prompt.text) - start
+            self._cursors[index] = _TextCursor(self.completion.prepared[0].reading.detokenizer(), length, length)
+            extra = self.token_ids(run.prompt.token_ids, "prompt_token_ids")
             if body.echo:
-                text = run.prompt.text[start:] + text
+                echoed = run.prompt.text[start:]
                 scored = _PromptTokens(run, then=tokens)
                 prompt_offsets = (run.prompt.offsets[:, 0] - start).clip(0).tolist()
             if body.prompt_logprobs is not None:
-                extra = {"prompt_logprobs": lazy_map(self._prompt_logprobs, _PromptTokens(run))}
-        choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": finish_reason}
+                extra["prompt_logprobs"] = lazy_map(self._prompt_logprobs, _PromptTokens(run))
+        choice: Json = {"index": index, "text": echoed + text, "logprobs": None, "finish_reason": finish_reason}
         if body.logprobs is not None:
-            text_offsets = self._text_offsets(index, prompt_offsets, tokens)
+            # A choice's chunks are written in order, each before the next is made, so the cursor carries over.
+            cursor = self._cursors[index]
+            cursor.end += len(text)
+            text_offsets = LazyList(int, chain(prompt_offsets, map(cursor.advance, tokens)))
             choice["logprobs"] = self._logprobs(scored, body.logprobs) | {"text_offset": text_offsets}
             if body.post_sampling_probs:
                 choice["logprobs"]["draws"] = lazy_map(self._draw, tokens)
         return choice | extra
-
-    def _text_offsets(self, index: int, of_prompt: list[int], tokens: Items[ScoredToken]) -> LazyList:
-        """A choice's chunks are written in order, each before the next is made, so the offset carries over."""
-
-        def advance(token: ScoredToken) -> int:
-            offset = self._next_offsets[index]
-            self._next_offsets[index] += sum(byte >> 6 != 2 for byte in self.tokenizer.token_bytes(token.token_id))
-            return offset
-
-        return LazyList(int, chain(of_prompt, map(advance, tokens)))
 
     def _logprobs(self, scored: Items[MaybeScored], count: int) -> dict[str, list[Any] | LazyList]:
         def drawn(token: MaybeScored) -> float | None:
@@ -176,6 +191,8 @@ class CompletionReply(ChoicesReply):
 
     def _name(self, token_id: int) -> str:
         """Parts of a character get distinct names, since names are keys here."""
+        if self._body.return_tokens_as_token_ids:
+            return id_name(token_id)
         data = self.tokenizer.token_bytes(token_id)
         try:
             return data.decode()

@@ -10,6 +10,7 @@ from preheat.api.openai.response_request import RESPONSE_PREFIX, ResponseBody
 from preheat.api.openai.response_tools import unwrap_input
 from preheat.api.replies import BlockReply
 from preheat.api.usage import cache_report, cost_fields
+from preheat.billing.prices import Prices
 from preheat.chat.assessment import Assessment
 from preheat.chat.completion import Completion
 from preheat.chat.output import Block
@@ -29,7 +30,8 @@ class ResponseReply(BlockReply):
         """`keep` gets the finished response, before the client does."""
         super().__init__(completion)
         self._toolbox, self._tokenizer, self._keep = body.toolbox, model.tokenizer, keep
-        self._started = started_response(self.id, model.name) | body.settings()
+        settings = body.settings(completion.prepared[0].job.sampling)
+        self._started = started_response(self.id, model.name) | settings | self.caveats
         self._numbers = itertools.count()
 
     async def whole(self, assessment: Assessment) -> Json:
@@ -131,7 +133,10 @@ class ResponseReply(BlockReply):
 
 def started_response(response_id: str, model_name: str) -> Json:
     identity = {"id": response_id, "object": "response", "created_at": int(time.time()), "model": model_name}
-    return identity | {"status": "in_progress", "error": None, "incomplete_details": None, "output": []}
+    unknown = dict.fromkeys(["error", "incomplete_details", "completed_at"])
+    # Open Responses requires `usage` from the first event on, and OpenAI's schema does not let it be null.
+    usage = _usage(Assessment.of_nothing(Prices()))
+    return identity | unknown | {"status": "in_progress", "output": [], "usage": usage}
 
 
 def failed_response(started: Json, error: RequestError) -> Json:

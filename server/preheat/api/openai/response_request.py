@@ -6,7 +6,8 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from preheat.api.body import Json, JsonObject, ShortList, WireModel, invalid, validated
 from preheat.api.cache_markers import Breakpoint
-from preheat.api.generation_fields import ConversationBody, Effort, OutputFormat, Reasoning, Refused
+from preheat.api.format_fields import OutputFormat
+from preheat.api.generation_fields import ConversationBody, Effort, Reasoning
 from preheat.api.openai.response_items import Item, add_items
 from preheat.api.openai.response_tools import Toolbox
 from preheat.api.openai.tool_choice import ToolChoiceField
@@ -15,7 +16,7 @@ from preheat.api.transcript import MAX_MESSAGES, Text, Transcript
 from preheat.chat.history import HistoryStore
 from preheat.chat.request import ChatRequest
 from preheat.errors import RequestError
-from preheat_model.sampling.params import MAX_TOP_LOGPROBS
+from preheat_model.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
 from preheat_model.text.template import Message
 
 RESPONSE_PREFIX = "resp_"
@@ -55,16 +56,13 @@ class ResponseBody(ConversationBody):
     tool_choice: str | JsonObject = "auto"
     parallel_tool_calls: bool = True
 
-    max_output_tokens: int | None = Field(None, ge=0)
     reasoning: ReasoningOptions = ReasoningOptions()
     text: JsonObject = {}
     include: ShortList[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    background: Refused = None
-    conversation: Refused = None
-    prompt: Refused = None
-    moderation: Refused = None
+    max_tool_calls: int | None = None
+    prompt_cache_key: str | None = None
 
     _toolbox: Toolbox = PrivateAttr()
     _history: list[Message] = PrivateAttr(default_factory=list)
@@ -107,18 +105,20 @@ class ResponseBody(ConversationBody):
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         answer_format = validated(TextOptions, self.text, ["text"]).format.neutral("text.format")
         choice = validated(ToolChoiceField, {"tool_choice": self.tool_choice}).tool_choice
+        options = self.common_options(tenant, answer_format, self.top_logprobs if wants_logprobs else None)
+        if self.prompt_cache_options.prewarm:
+            options["max_tokens"] = 0
         return ChatRequest(
-            **self.common_options(tenant, answer_format, self.top_logprobs if wants_logprobs else None),
+            **options,
             **self.conversation_options(transcript, Reasoning(effort=self.reasoning.effort)),
-            max_tokens=0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             tool_use=transcript.checked(choice.neutral(self.parallel_tool_calls)),
         )
 
-    def settings(self) -> Json:
-        """What a response repeats of its request."""
+    def settings(self, sampling: SamplingParams) -> Json:
+        """What a response repeats of its request. `sampling` is what is used, with the checkpoint's defaults."""
         repeated = {"instructions", "previous_response_id", "store", "metadata", "tool_choice", "parallel_tool_calls"}
-        repeated |= {"max_output_tokens", "top_logprobs", "temperature", "top_p"}
-        functions = {"parameters": None, "strict": None}
+        repeated |= {"max_output_tokens", "top_logprobs", "max_tool_calls", "prompt_cache_key"}
+        functions = {"description": None, "parameters": None, "strict": None}
         return self.model_dump(include=repeated) | {
             "tools": [functions | tool if tool.get("type") == "function" else tool for tool in self._toolbox.offered],
             "additional_tools": self._toolbox.additional,
@@ -126,4 +126,11 @@ class ResponseBody(ConversationBody):
             "text": {"format": {"type": "text"}} | self.text,
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "truncation": "disabled",
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "safety_identifier": self.safety_identifier or None,
+            "background": False,
+            "service_tier": "default",
         }

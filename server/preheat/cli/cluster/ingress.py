@@ -17,6 +17,7 @@ from starlette.types import Message
 from preheat.api.body import read_body
 from preheat.api.errors import anthropic_error, error_response, openai_error
 from preheat.api.gateway import AFFINITY
+from preheat.api.paths import canonical_path
 from preheat.cli.cluster.affinity import affinity_of
 from preheat.errors import RequestError, UnavailableError
 from preheat.thread_pools import pool_for
@@ -30,6 +31,7 @@ class Ingress:
         self._replicas = replicas
 
     async def __call__(self, request: Request) -> Response:
+        request.scope["path"] = canonical_path(request.scope["path"])
         try:
             response = await self._relay(request)
             is_scrape = request.scope["path"] == "/metrics" and response.status_code == 200  # so its key was good
