@@ -14,7 +14,7 @@ from preheat.cache.keys import Owner, Retention, Selection, page_key
 from preheat.cache.nodes import Node, PageNode, Visit
 from preheat.cache.pool import PagePool
 from preheat.cache.retention import ReturnModel, last_visit
-from preheat.cache.stores.catalog import Row
+from preheat.cache.stores.base import Row
 from preheat.cache.tier import Tier
 from preheat_model.batch import PAGE_SIZE
 

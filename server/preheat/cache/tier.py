@@ -115,9 +115,8 @@ class Tier:
         for node in filter(None, map(self._index.nodes.get, gone)):
             if self.name in node.tiers:
                 node.tiers = tuple(name for name in node.tiers if name != self.name)
-                if (
-                    self.store.retention == Retention.DISK
-                ):  # It may have been erased, so an earlier request's leave ends.
+                if self.store.retention == Retention.DISK:
+                    # It may have been erased, so only a new request that allows the disk may bring it back.
                     node.retention = min(node.retention, Retention.MEMORY)
                 self._index.note_moved(node)
         for node in saved:

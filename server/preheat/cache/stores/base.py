@@ -1,7 +1,7 @@
 """What a tier needs of its store, and what a store needs of the device."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,22 @@ from preheat.cache.nodes import PageNode
 Buffer = NDArray[np.uint8]
 Fetch = Callable[[PageNode, Buffer], bool]
 """Copies a node's KV from the device into a buffer. False if it was evicted meanwhile."""
+
+
+class Row(NamedTuple):
+    """A page as the disk's catalog lists it."""
+
+    key: bytes
+    parent: bytes
+    depth: int
+    tokens: bytes
+    tenant: str
+    owner: bytes
+    used_at: float
+    rank: float
+    pinned_until: float
+    model: bytes
+    size: int
 
 
 def tidy_interval(expiry_seconds: float) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from preheat.cache.eviction import fair_shares
 from preheat.cache.keys import Selection
 from preheat.cache.nodes import TOKEN_BYTES, PageNode
+from preheat.cache.stores.base import Row
 from preheat.cache.stores.damage import DamageError, check_contents
 
 FORMAT_VERSION = 1
@@ -32,18 +33,6 @@ COMMIT;
 
 class NewerFormatError(Exception):
     pass
-
-
-class Row(NamedTuple):
-    key: bytes
-    parent: bytes
-    depth: int
-    tokens: bytes
-    tenant: str
-    owner: bytes
-    used_at: float
-    rank: float
-    pinned_until: float
 
 
 class TenantUse(NamedTuple):

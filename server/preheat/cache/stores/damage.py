@@ -1,9 +1,10 @@
 """Tells a damaged catalog from a sound one. SQLite checks its own structure, but has no checksums over values."""
 
 import sqlite3
-from typing import NamedTuple, get_type_hints
+from typing import get_type_hints
 
 from preheat.cache.keys import Owner, page_key, root_key
+from preheat.cache.stores.base import Row
 
 _END_OF_TIME = 1e10  # the year 2286
 
@@ -25,21 +26,7 @@ class DamageError(sqlite3.DatabaseError):
     pass
 
 
-class _StoredRow(NamedTuple):
-    key: bytes
-    parent: bytes
-    depth: int
-    tokens: bytes
-    tenant: str
-    owner: bytes
-    used_at: float
-    rank: float
-    pinned_until: float
-    model: bytes
-    size: int
-
-
-_COLUMN_TYPES = tuple(get_type_hints(_StoredRow).values())
+_COLUMN_TYPES = tuple(get_type_hints(Row).values())
 
 
 def may_be_damage(error: Exception) -> bool:
@@ -53,7 +40,7 @@ def check_contents(db: sqlite3.Connection) -> None:
     """A row that names the wrong owner would escape erasure, and one with a wrong time would never expire."""
     if db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
         raise DamageError("it fails SQLite's integrity check")
-    rows = list(map(_StoredRow._make, db.execute(f"SELECT {', '.join(_StoredRow._fields)} FROM pages")))
+    rows = list(map(Row._make, db.execute(f"SELECT {', '.join(Row._fields)} FROM pages")))
     if any(tuple(map(type, row)) != _COLUMN_TYPES for row in rows):
         raise DamageError("a value has the wrong type")
     if db.execute("SELECT size FROM total").fetchall() != [(sum(row.size for row in rows),)]:
@@ -66,7 +53,7 @@ def check_contents(db: sqlite3.Connection) -> None:
             raise DamageError("a page has an impossible time")
 
 
-def _follows_its_parent(row: _StoredRow, parent: _StoredRow | None) -> bool:
+def _follows_its_parent(row: Row, parent: Row | None) -> bool:
     if row.key != page_key(row.parent, row.tokens):
         return False
     if row.depth == 1:

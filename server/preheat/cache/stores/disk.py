@@ -13,8 +13,7 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from preheat.cache.keys import Retention, Selection
 from preheat.cache.nodes import PageNode
-from preheat.cache.stores.base import Buffer, Fetch, PageMover, tidy_interval
-from preheat.cache.stores.catalog import Row
+from preheat.cache.stores.base import Buffer, Fetch, PageMover, Row, tidy_interval
 from preheat.cache.stores.damage import may_be_damage
 from preheat.cache.stores.folder import HEADER_BYTES, CacheFolder
 
