@@ -105,6 +105,19 @@ def check_a_budget_holds(store):
     assert 0.8 * budget < store.usage(key="tight")[0]["cost"] <= budget
 
 
+def check_an_unread_stream_and_a_large_reply(store, client):
+    budget = 10**10
+    stalling = client.with_options(api_key=store.add_key("stalling", budget=budget))
+    options = {"model": "any", "messages": user("Hi"), "logprobs": True, "top_logprobs": 20} | ENDLESS
+    with stalling.chat.completions.create(**options, stream=True):
+        (row,) = wait_for(lambda: store.usage("request", key="stalling"))
+    assert row["outcome"] == "completed"
+    assert 0.99 * budget < row["cost"] <= budget
+
+    reply = client.chat.completions.create(**options | {"max_tokens": 100, "n": 2})
+    assert [len(choice.logprobs.content) for choice in reply.choices] == [100, 100]
+
+
 def check_a_hang_up_reloads_every_replicas_prices(driver, client, folder):
     (folder / "prices.toml").write_text("input = 2\noutput = 2\ncached = 2")
     for process in [driver, *driver.children(recursive=True)]:  # as a closing terminal does
@@ -160,6 +173,7 @@ def main(model, folder, database_url):
             )
             assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens - 1
         check_a_budget_holds(store)
+        check_an_unread_stream_and_a_large_reply(store, client)
         served = by_replica(http, "requests_total", outcome="completed")
         assert (len(served), min(served.values()) > 0, sum(served.values())) == (2, True, store.usage()[0]["requests"])
 
