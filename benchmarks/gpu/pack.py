@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 
 _ROOT = Path(__file__).parents[2]
 _MAX_BYTES = 60_000_000
-_FOR_THE_TESTS = ("anthropic", "httpx", "hypothesis", "jsonschema", "openai", "pytest")
+_FOR_THE_TESTS = ("anthropic", "httpx", "hypothesis", "jsonschema", "openai", "psycopg[binary]", "pytest")
 # Torch and transformers bring these, in versions that suit them. Only the CPU back end needs Numba.
 _LEFT_OUT = {"torch", "numpy", "tokenizers", "safetensors", "huggingface-hub", "numba"}
 _SOURCES = ("benchmarks", "tests/gpu", "tests/support")
