@@ -6,6 +6,7 @@ that every turn of a conversation is rendered alike. Each prompt is checked too,
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from preheat_model.errors import TemplateError
@@ -96,11 +97,12 @@ class FittedTemplate:
     ) -> Traced:
         errors: list[TemplateError] = []
         for form in self._forms[bool(tools)]:
+            render = partial(self._render, form, variables=variables, opens_reply=opens_reply)
             try:
-                rendered = self._render(form, messages, tools, variables, opens_reply)
+                rendered = render(messages, tools)
                 # A template may also edit a text until no trace of it is left. The skeleton tells that from a loss.
                 if not _is_all_traced(rendered, messages, tools):
-                    self._require_shown(form, messages, tools, variables, opens_reply)
+                    Skeleton(messages, tools).require_shown(render)
             except TemplateError as error:
                 errors.append(error)
             else:
@@ -113,7 +115,7 @@ class FittedTemplate:
         messages: list[Message],
         tools: Sequence[Tool],
         variables: Mapping[str, Any],
-        opens_reply: bool,
+        opens_reply: bool = True,
     ) -> Traced:
         if form.tools == "completed":
             tools = [tooling.complete_tool(tool) for tool in tools]
@@ -125,19 +127,6 @@ class FittedTemplate:
                 messages = rewrite(messages)
         return self._template.render(messages, tools, variables, opens_reply=opens_reply)
 
-    def _require_shown(
-        self,
-        form: _Form,
-        messages: list[Message],
-        tools: Sequence[Tool],
-        variables: Mapping[str, Any],
-        opens_reply: bool,
-    ) -> None:
-        skeleton = Skeleton(messages, tools)
-        rendered = self._render(form, skeleton.messages, skeleton.tools, variables, opens_reply)
-        if loss := skeleton.find_loss(rendered):
-            raise TemplateError(f"The model's chat template leaves out {loss}.")
-
     def _probe_form(self, tools: list[Tool]) -> _Form:
         """From the last rewrite to the first, because each relies on those that follow it."""
         form = _Form(frozenset(), "as_given")
@@ -147,8 +136,9 @@ class FittedTemplate:
         return form
 
     def _shows(self, form: _Form, probe: list[Message], tools: list[Tool]) -> bool:
+        render = partial(self._render, form.adding(roles.alternate_roles), variables=self._probe_variables)
         try:
-            self._require_shown(form.adding(roles.alternate_roles), probe, tools, self._probe_variables, True)
+            Skeleton(probe, tools).require_shown(render)
         except TemplateError:
             return False
         return True
@@ -156,7 +146,7 @@ class FittedTemplate:
     def _probe_call(self, arguments: Any, tools: list[Tool]) -> str:
         exchange = [_USER, _CALL | {"tool_calls": [_call("call_1", arguments)]}, _RESULT]
         try:
-            return self._render(self._forms[bool(tools)][0], exchange, tools, self._probe_variables, True)
+            return self._render(self._forms[bool(tools)][0], exchange, tools, self._probe_variables)
         except TemplateError:
             return ""
 

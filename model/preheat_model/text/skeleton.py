@@ -1,8 +1,9 @@
 """Tells whether a template shows all of a conversation, by putting a number in the place of each text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from preheat_model.errors import TemplateError
 from preheat_model.text.template import Message, Tool
 
 _PREFIX = "73518264"  # digits come through every filter that changes case or escapes text
@@ -13,10 +14,14 @@ _ORDERED = ("a system message", "a user message")
 class Skeleton:
     def __init__(self, messages: Sequence[Message], tools: Sequence[Tool]) -> None:
         self._meanings: dict[str, str] = {}
-        self.messages = [self._number_message(message) for message in messages]
-        self.tools = [tool | {"function": tool["function"] | {"name": self._number("a tool")}} for tool in tools]
+        self._messages = [self._number_message(message) for message in messages]
+        self._tools = [tool | {"function": tool["function"] | {"name": self._number("a tool")}} for tool in tools]
 
-    def find_loss(self, rendered: str) -> str | None:
+    def require_shown(self, render: Callable[[list[Message], Sequence[Tool]], str]) -> None:
+        if loss := self._find_loss(render(self._messages, self._tools)):
+            raise TemplateError(f"The model's chat template leaves out {loss}.")
+
+    def _find_loss(self, rendered: str) -> str | None:
         """What the template left out or moved, such as "a user message"."""
         shown = dict.fromkeys(_NUMBER.findall(rendered))
         for number, meaning in self._meanings.items():
