@@ -8,6 +8,7 @@ import tokenizers
 import transformers
 from tokenizers import normalizers, pre_tokenizers
 
+from preheat.api.openai.completions import CompletionBody
 from preheat.chat.served_model import ServedModel
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, PromptTooLongError
@@ -54,6 +55,14 @@ def test_add_bos_token_outranks_the_post_processor(opens, add_bos_token, tmp_pat
     official = transformers.AutoTokenizer.from_pretrained(tmp_path)
     official.add_bos_token = add_bos_token
     assert list(builder(tmp_path).build(RawPrompt("hello")).token_ids) == official.encode("hello")
+
+
+def test_a_request_can_do_without_the_beginning_of_text_token(tmp_path):
+    save_tokenizer(tmp_path, "first")
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("hello", add_special_tokens=False)
+    for field in ("add_special_tokens", "add_bos_token"):
+        (source,) = CompletionBody.model_validate({"prompt": "hello", field: False}).neutral("").prompts
+        assert list(builder(tmp_path).build(source).token_ids) == expected
 
 
 def serve(smol_folder, folder, vocab_size, added=(), template=None):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.body import Json, invalid
+from preheat.api.body import Json, aliases, invalid
 from preheat.api.json_writer import Items, LazyList, lazy_map
 from preheat.api.openai.choices import FINISH_REASONS, ChoicesBody, ChoicesReply
 from preheat.api.openai.logprobs import LOWEST_LOGPROB, id_name
@@ -48,7 +48,7 @@ class CompletionBody(ChoicesBody):
     prompt: Annotated[
         Any, BeforeValidator(_check_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]])
     ]
-    add_special_tokens: bool = True
+    add_special_tokens: bool = Field(True, validation_alias=aliases("add_special_tokens add_bos_token"))
     temperature: Heat | None = None
     echo: bool = False
     logprobs: TopCount | None = None
