@@ -2,6 +2,8 @@
 
 import base64
 import json
+import random
+import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -152,6 +154,11 @@ def _other_inputs(longest_token: int, longest_bytes: int) -> list[Case]:
         Case(chats, "the largest schema", lambda: forced({"enum": [f"{n}" for n in range(100_000)]})),
         Case(chats, "the longest pattern", lambda: chat("Hi", guided_regex=wide("/", _FIELD))),
         Case(chats, "the most choices", lambda: chat("Hi", guided_choice=[f"{n:09}" for n in range(65_536)])),
+        Case(chats, "a schema with long paths", lambda: forced(_long_paths())),
+        Case(chats, "the most forced tools", lambda: chat("Hi", tools=_many_tools(), tool_choice="required")),
+        Case(chats, "the longest grammar", lambda: chat("Hi", grammar="root ::= " + '"a" ' * 250_000)),
+        Case(chats, "the most bans", lambda: chat("Hi", bad_words=_phrases(128), banned_strings=_phrases(2))),
+        Case("/v1/completions", "truncation", lambda: raw([wide("7", _TOKENS - 9)] * 5, truncate_prompt_tokens=9)),
         Case("/v1/messages", "a full body in a call", lambda: history(reply(content=[_tool_use(full_body())]))),
         Case("/v1/messages", "two long parts", lambda: chat(full_parts())),
         Case("/v1/messages", "a full body of base64", lambda: chat([_document(wide("a", _BODY * 3 // 4))])),
@@ -193,6 +200,23 @@ def _large_replies(longest_token: int, longest_bytes: int) -> list[Case]:
         Case(chats, "the most text", lambda: chat("Hi", **long_tokens)),
         Case("/v1/responses", "logprobs, streamed", lambda: _streamed(top_logprobs=20, max_output_tokens=10_000)),
     ]
+
+
+def _long_paths() -> Json:
+    inner = {f"{n}": {"uniqueItems": True} for n in range(20_000)}
+    return {"properties": {"a" * 100_000: {"properties": inner}}}
+
+
+def _many_tools() -> list[Json]:
+    """Each of a tool's properties stands for all of its definitions."""
+    properties = {f"p{n}": {"$ref": "#/$defs/a", "minProperties": n} for n in range(20)}
+    parameters = {"$defs": {"a": {"type": "object", "required": ["a" * 200]}}, "properties": properties}
+    return [{"type": "function", "function": {"name": f"f{n}", "parameters": parameters}} for n in range(1024)]
+
+
+def _phrases(length: int) -> list[str]:
+    letters = random.Random(0)
+    return ["".join(letters.choices(string.ascii_lowercase, k=length)) for _ in range(1024)]
 
 
 def _streamed(**fields: Any) -> Json:

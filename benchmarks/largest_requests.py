@@ -136,7 +136,7 @@ def main() -> None:
 
 def run_cases(chosen: list[Case], url: str, process: psutil.Process) -> list[Result]:
     results = []
-    with httpx.Client(base_url=url, timeout=None) as http:
+    with httpx.Client(base_url=url, timeout=None, headers={"connection": "close"}) as http:
         http.post("/v1/completions", json={"prompt": "Hi"}).raise_for_status()
         idle_mb = megabytes(process, "VmRSS")
         cap = int((megabytes(process, "VmData") + _CAP_MB) * 1e6)

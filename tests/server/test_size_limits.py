@@ -4,6 +4,7 @@ import json
 import socket
 from urllib.parse import urlsplit
 
+import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -101,6 +102,14 @@ def test_a_stored_response_keeps_its_long_list_of_logprobs(puppet):
     response = puppet.will_say("7" * 100).client.responses.create(model="any", input="Hi", top_logprobs=2)
     assert len(response.output[0].content[0].logprobs) == 100
     assert puppet.client.responses.retrieve(response.id) == response
+
+
+def test_references_cannot_multiply_a_stored_item(puppet):
+    stored = puppet.will_say("a" + " " * 6400).client.responses.create(model="any", input="Hi")
+    references = [{"type": "item_reference", "id": stored.output[0].id}] * 1000
+    with pytest.raises(openai.BadRequestError) as caught:
+        puppet.client.responses.create(model="any", input=references)
+    assert caught.value.code == "prompt_too_large"
 
 
 def count_containers(value):

@@ -19,6 +19,8 @@ from preheat_model.text.tools import CALL_CLOSING, CALL_OPENING
 
 Thinking = Literal["possible", "open", "over"]
 
+_MAX_HELD_SCORES = 64  # A reply can go on for ever with an ending that may become a stop string.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
@@ -76,6 +78,8 @@ class OutputParser:
             output.logprobs.append(self._held_scores[-1])
         if self._held_scores and not self._scanner.holds_text:
             self._release_scores(delta)
+        elif len(self._held_scores) > _MAX_HELD_SCORES:
+            delta.logprobs.append(self._held_scores.pop(0))
         if token.finish_reason:
             self._flush()
         if ending := self._ending(token):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from preheat.api.body import Json
 from preheat.api.openai.logprobs import token_logprobs
-from preheat.api.openai.response_request import RESPONSE_PREFIX, ResponseBody
+from preheat.api.openai.response_request import RESPONSE_PREFIX, ResponseBody, without_logprobs
 from preheat.api.openai.response_tools import unwrap_input
 from preheat.api.replies import BlockReply
 from preheat.api.usage import cache_report, cost_fields
@@ -45,7 +45,7 @@ class ResponseReply(BlockReply):
         }
         stored = response
         if self.output.logprobs.num_logprobs > MAX_STORED_LOGPROBS:
-            stored = response | {"output": list(map(_without_logprobs, response["output"]))}
+            stored = response | {"output": list(map(without_logprobs, response["output"]))}
         await self._keep(stored)
         return response | {"store": stored["store"]}
 
@@ -142,12 +142,6 @@ def started_response(response_id: str, model_name: str) -> Json:
 def failed_response(started: Json, error: RequestError) -> Json:
     code = "server_error" if error.is_our_fault else "invalid_prompt"
     return started | {"status": "failed", "error": {"code": code, "message": str(error)}}
-
-
-def _without_logprobs(item: Json) -> Json:
-    if item["type"] != "message":
-        return item
-    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
 
 
 def _usage(assessment: Assessment) -> Json:

@@ -1,5 +1,6 @@
 """The body of POST /v1/responses."""
 
+from functools import cache
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PrivateAttr
@@ -14,6 +15,7 @@ from preheat.api.openai.tool_choice import ToolChoiceField
 from preheat.api.parts import Part
 from preheat.api.transcript import MAX_MESSAGES, Text, Transcript
 from preheat.chat.history import HistoryStore
+from preheat.chat.prompt_limits import json_length, require_prompt_room
 from preheat.chat.request import ChatRequest
 from preheat.errors import RequestError
 from preheat_model.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
@@ -24,6 +26,13 @@ RESPONSE_PREFIX = "resp_"
 
 def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def without_logprobs(item: Json) -> Json:
+    """An item of a response's output."""
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
 
 
 class CacheOptions(Breakpoint):
@@ -79,13 +88,24 @@ class ResponseBody(ConversationBody):
                 raise RequestError(message, param="previous_response_id", code="previous_response_not_found")
             self._history = previous.messages
             self._inherited_tools = previous.reply.get("additional_tools", [])
+        self._recall_items(histories, tenant)
+
+    def _recall_items(self, histories: HistoryStore, tenant: str) -> None:
+        """A few bytes can name a long item, so each response is fetched once, and the items are measured."""
+
+        @cache
+        def items_of(response_id: str) -> dict[str, Json]:
+            stored = histories.get(tenant, response_id)
+            return {each["id"]: without_logprobs(each) for each in stored.reply["output"]} if stored else {}
+
+        num_characters = 0
         for index, item in enumerate(self.input):
             if item.type == "item_reference" or (item.id and not item.type and not item.role):
-                stored = histories.get(tenant, RESPONSE_PREFIX + [*item.id.split("_"), ""][1])
-                found = [each for each in (stored.reply["output"] if stored else ()) if each["id"] == item.id]
-                if not found:
+                if not (found := items_of(RESPONSE_PREFIX + [*item.id.split("_"), ""][1]).get(item.id)):
                     raise invalid(["input", index, "id"], "there is no stored item with this id")
-                self.input[index] = validated(Item, found[0], ["input", index])
+                num_characters += json_length(found)
+                require_prompt_room(num_characters, "input")
+                self.input[index] = validated(Item, found, ["input", index])
 
     def neutral(self, tenant: str) -> ChatRequest:
         transcript = Transcript(self.prompt_cache_options, "input")
