@@ -20,6 +20,7 @@ import pydantic
 import pytest
 
 from preheat.chat.given_grammars import as_lark
+from preheat.chat.json_patterns import spelled_pattern
 from preheat.chat.json_rules import json_rules
 from preheat.chat.schemas import make_enforceable
 from preheat_model.errors import GrammarError
@@ -78,6 +79,21 @@ def test_every_escape_is_allowed_and_counts_as_one_character(escape):
     short = grammar_of(record(["s"], s={"anyOf": [{"type": "string", "maxLength": 1}, {"type": "null"}]}))
     assert accepts(short, f'{{"s": "{escape}"}}')
     assert not accepts(short, f'{{"s": "a{escape}"}}')
+
+
+@pytest.mark.parametrize(
+    "pattern", ["^.+$", "é", r"^[^a/]\S*?$", r"^(?:caf[à-ü]|\/|\\)+$", "a|🦩", r"^\w\s?[^é]{1,2}$", r"^\"|\n$", ""]
+)
+def test_a_pattern_holds_for_the_text_however_it_is_escaped(pattern):
+    schema = {"type": "string", "pattern": pattern, "maxLength": 5}
+    grammar = grammar_of(schema)
+    check_walks(schema)
+    for text in ["café", "café/", "cafés!", "é", "a", "a b", "a\t中", "b🦩", '"x', "\\", "/", "\x01", "a\nb", ""]:
+        expected = len(text) <= 5 and bool(re.search(pattern, text))
+        assert accepts(grammar, json.dumps(text, ensure_ascii=False)) == expected, text
+        if spelled_pattern(pattern):
+            assert accepts(grammar, json.dumps(text).replace("/", r"\/")) == expected, text
+    assert bool(spelled_pattern(pattern)) == (pattern not in ("a|🦩", r"^\"|\n$"))
 
 
 @pytest.mark.parametrize("text", [r'"\ud83e"', r'"\udda9"', r'"\x41"', '"\n"'])

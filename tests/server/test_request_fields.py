@@ -175,8 +175,9 @@ def test_a_forced_call_keeps_escapes_and_the_models_order(puppet):
 
 def test_a_real_model_copies_an_escape(server):
     question = 'Copy this JSON exactly, and write nothing else: {"s": "caf\\u00e9"}'
-    reply = server.ask(question, response_format={"type": "json_object"}, max_tokens=20)
-    assert json.loads(content(reply)) == {"s": "café"}
+    patterned = {"type": "object", "properties": {"s": {"type": "string", "pattern": "^.+$"}}, "required": ["s"]}
+    for fields in ({"response_format": {"type": "json_object"}}, {"json_schema": patterned}):
+        assert json.loads(content(server.ask(question, max_tokens=20, **fields))) == {"s": "café"}
 
 
 ONLY = {"const": {"a": 1}}

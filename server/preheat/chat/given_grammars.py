@@ -17,6 +17,7 @@ _UNSUPPORTED_OPTION = re.compile(r"^[ \t]*[?!]?[\w-]+\[[^\]\n]*\b(stop|max_token
 
 def as_lark(grammar: str) -> str:
     """A whole grammar that has been checked."""
+    grammar = grammar.removeprefix("\ufeff")  # It is often a file's text, and Windows starts that with a mark.
     if _GBNF_RULE.search(grammar):
         return _converted(grammar)
     # Speculative decoding rolls a grammar back, which llguidance cannot do over these.

@@ -1,13 +1,14 @@
 """Writes Lark rules for the JSON values that fit a schema.
 
 llguidance's own `%json` fixes the order of properties and forbids the escape `\\/`, so a model that writes either
-is led astray. Objects, lists and plain strings are therefore written here, and all else is left to `%json`.
+is led astray. Objects, lists and most strings are therefore written here, and all else is left to `%json`.
 """
 
 import json
 from collections.abc import Collection
 from typing import Literal
 
+from preheat.chat.json_patterns import SURROGATE_PAIR, spelled_pattern
 from preheat.chat.schemas import DEFINITIONS, Allowance, Enforceable, Keywords, Schema
 from preheat_model.errors import GrammarError
 
@@ -17,24 +18,23 @@ Order = Literal["schema", "required", "any"]
 _WHITESPACE = r" |\n{1,2}[ \t]{0,24}"  # bounded, or a model could fill its reply with it
 _HEX = "[0-9a-fA-F]"
 _UNICODE_ESCAPE = rf"u([0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}})"
-_SURROGATE_PAIR = rf"u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _SHARED_RULES = {
     "BLANK": f"/{_WHITESPACE}/",
-    "CHARACTER": rf'/[^"\\\x00-\x1F]|\\(["\\\/bfnrt]|{_UNICODE_ESCAPE}|{_SURROGATE_PAIR})/',
+    "CHARACTER": rf'/[^"\\\x00-\x1F]|\\(["\\\/bfnrt]|{_UNICODE_ESCAPE})|{SURROGATE_PAIR}/',
     "STRING": r'"\"" CHARACTER* "\""',
     "comma": 'BLANK? "," BLANK?',
     "colon": 'BLANK? ":" BLANK?',
 }
-_TYPES = ["object", "array", "string", "number", "boolean", "null"]
+_ANY_TYPE = ["object", "array", "string", "number", "boolean", "null"]
 _OWN_KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},
     "array": {"items", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength"},
+    "string": {"minLength", "maxLength", "pattern"},
 }
 _OTHER_KEYWORDS = {
     "object": {"patternProperties", "minProperties", "maxProperties"},
     "array": {"prefixItems"},
-    "string": {"pattern", "format"},
+    "string": {"format"},
 }
 _EMPTY = '"{" BLANK? "}"'
 _NUM_BITS = 64  # of a rule's parameter
@@ -86,7 +86,7 @@ class _Writer:
             return self._any_of([{"allOf": [common, case]} if common else case for case in schema["anyOf"]])
         if "enum" in schema or "const" in schema:
             return self._delegated(schema)
-        kind = schema.get("type", _TYPES)
+        kind = schema.get("type", _ANY_TYPE)
         if isinstance(kind, list):
             return self._any_of([schema | {"type": each} for each in kind])
         if kind not in _OWN_KEYWORDS or schema.keys() & _OTHER_KEYWORDS[kind]:
@@ -130,7 +130,13 @@ class _Writer:
         if not schema.keys() & _OWN_KEYWORDS["string"]:
             return "STRING"
         count = _times(int(schema.get("minLength", 0)), schema.get("maxLength"))
-        self.rules[name.upper()] = rf'"\"" CHARACTER{count} "\""' if count else r'"\"\""'
+        content = f"CHARACTER{count}" if count else '""'
+        if "pattern" in schema:
+            if (regex := spelled_pattern(schema["pattern"])) is None:
+                return self._delegated(schema)
+            self._allowance.dump({"pattern": regex})
+            content = f"/{regex}/" if count == "{0,}" else f"({content} & /{regex}/)"
+        self.rules[name.upper()] = rf'"\"" {content} "\""'
         return name.upper()
 
     def _array(self, schema: Keywords) -> str | None:

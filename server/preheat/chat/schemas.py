@@ -33,6 +33,8 @@ _NOT_ENFORCEABLE = {
     "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 }  # fmt: skip
 _CONSTRAINTS = _HOLD_A_SCHEMA | _HOLD_A_LIST | _HOLD_A_MAP | _HOLD_A_VALUE | _NOT_ENFORCEABLE
+_PLAIN_KEYWORDS = {"type", "properties", "required", "additionalProperties", "items"}
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _KNOWN_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _FORMATS_OF_ANY_TEXT = ("path", "password", "binary")
 _FORMAT_PATTERNS = {
@@ -176,7 +178,7 @@ class _Rewriter:
     def _without_obstacles(self, keywords: Keywords, path: str) -> Schema:
         """Asks the compiler about one level of the schema, and if it objects, about one keyword after another."""
         level = _one_level(keywords)
-        if not (problem := self._problem(level)):
+        if _is_plain(level) or not (problem := self._problem(level)):
             return keywords
         if not _is_obstacle(problem):
             return False
@@ -214,6 +216,13 @@ class _Rewriter:
 def _is_obstacle(problem: str) -> bool:
     """A schema that nothing can match is no obstacle: it may belong to an optional property."""
     return bool(problem) and "Unsatisfiable" not in problem
+
+
+def _is_plain(level: Keywords) -> bool:
+    """Most levels are, and asking the compiler about each would slow every request that has strict tools."""
+    required = level.get("required", [])
+    lists_names = isinstance(required, list) and all(isinstance(name, str) for name in required)
+    return lists_names and level.keys() <= _PLAIN_KEYWORDS and level.get("type", "object") in _TYPES
 
 
 def _one_level(keywords: Keywords) -> Keywords:
