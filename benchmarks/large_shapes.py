@@ -156,6 +156,7 @@ def _other_inputs(longest_token: int, longest_bytes: int) -> list[Case]:
         Case(chats, "the most choices", lambda: chat("Hi", guided_choice=[f"{n:09}" for n in range(65_536)])),
         Case(chats, "a schema with long paths", lambda: forced(_long_paths())),
         Case(chats, "the most forced tools", lambda: chat("Hi", tools=_many_tools(), tool_choice="required")),
+        Case(chats, "tools with long paths", lambda: chat("Hi", tools=_relaxed_tools(), tool_choice="required")),
         Case(chats, "the longest grammar", lambda: chat("Hi", grammar="root ::= " + '"a" ' * 250_000)),
         Case(chats, "the most bans", lambda: chat("Hi", bad_words=_phrases(128), banned_strings=_phrases(2))),
         Case("/v1/completions", "truncation", lambda: raw([wide("7", _TOKENS - 9)] * 5, truncate_prompt_tokens=9)),
@@ -212,6 +213,13 @@ def _many_tools() -> list[Json]:
     properties = {f"p{n}": {"$ref": "#/$defs/a", "minProperties": n} for n in range(20)}
     parameters = {"$defs": {"a": {"type": "object", "required": ["a" * 200]}}, "properties": properties}
     return [{"type": "function", "function": {"name": f"f{n}", "parameters": parameters}} for n in range(1024)]
+
+
+def _relaxed_tools() -> list[Json]:
+    """What is left out of each is listed with its path."""
+    inner = {f"{n}": {"uniqueItems": True} for n in range(100)}
+    parameters = {"$ref": "#/$defs/" + "a" * 10_000, "$defs": {"a" * 10_000: {"properties": inner}}}
+    return [{"type": "function", "function": {"name": f"f{n}", "parameters": parameters}} for n in range(8)]
 
 
 def _phrases(length: int) -> list[str]:

@@ -1,7 +1,7 @@
 """Plain text for terminals."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 
@@ -10,6 +10,10 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\u202a-\
 
 
 def aligned(lines: Sequence[Sequence[str]], num_labels: int) -> str:
+    return "".join(aligned_lines(lines, num_labels))
+
+
+def aligned_lines(lines: Sequence[Sequence[str]], num_labels: int) -> Iterator[str]:
     """Labels to the left, and figures to the right."""
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     cells = (
@@ -19,7 +23,7 @@ def aligned(lines: Sequence[Sequence[str]], num_labels: int) -> str:
         )
         for line in lines
     )
-    return "".join("  ".join(line).rstrip() + "\n" for line in cells)
+    return ("  ".join(line).rstrip() + "\n" for line in cells)
 
 
 def escape_controls(name: str) -> str:

@@ -36,6 +36,7 @@ def deep(value):
     return value
 
 
+MANY = {"properties": {f"{number}": {"uniqueItems": True} for number in range(1000)}}
 SCORED = {"echo": True, "logprobs": 20, "prompt_logprobs": 20, "n": 128}
 REFUSALS = {
     "scored prompt": ("/v1/completions", lambda: {"prompt": "7" * 1500, **SCORED}, 400, "2,000,000"),
@@ -50,6 +51,7 @@ REFUSALS = {
     "digits": (CHAT, lambda: chat("7" * 8_000_000), 400, "maximum context length is 2048"),
     "parts": (CHAT, lambda: chat([{"text": "a" * 4_000_000}] * 2), 400, "6,000,000 characters"),
     "indentation": (CHAT, lambda: chat(tools=tools(deep([0] * 30_000))), 400, "6,000,000 characters"),
+    "schema": (CHAT, lambda: chat(guided_json={"properties": {"a" * 100_000: MANY}}), 400, "too complex"),
     "controls": ("/tokenize", lambda: {"prompt": "<|im_end|>" * 150_001}, 400, "150,000 control tokens"),
 }
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from preheat.api.access import key_of
@@ -71,15 +70,16 @@ def usage_routes(database: Database) -> APIRouter:
 
 def _report(database: Database, query: UsageQuery, form: str, key: Key) -> Response:
     rows = _read_rows(database, query, is_padded=form == "table")
-    if form == "table":
-        return PlainTextResponse(statements.as_table(query, rows))
-    if form == "csv":
-        data = io.BytesIO()  # As a string it could take four times the memory.
-        with io.TextIOWrapper(data, "utf-8", newline="", write_through=True) as text:
+    if form == "json":
+        listed = lazy_map(partial(statements.json_row, query), rows)
+        return json_response(statements.as_json(query, rows, listed) | {"budget": _budget(database, key)})
+    data = io.BytesIO()  # As a string it could take four times the memory.
+    with io.TextIOWrapper(data, "utf-8", newline="", write_through=True) as text:
+        if form == "csv":
             statements.write_csv(query, rows, text)
-            return Response(data.getvalue(), media_type="text/csv")
-    listed = lazy_map(partial(statements.json_row, query), rows)
-    return json_response(statements.as_json(query, rows, listed) | {"budget": _budget(database, key)})
+        else:
+            text.writelines(statements.table_lines(query, rows))
+        return Response(data.getvalue(), media_type="text/csv" if form == "csv" else "text/plain")
 
 
 def _read_rows(database: Database, query: UsageQuery, *, is_padded: bool) -> list[Row]:

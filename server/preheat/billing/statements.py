@@ -2,13 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
 from preheat.billing.prices import dollars, exact_dollars
 from preheat.billing.usage import AMOUNTS, PRICES, Row, UsageQuery, total_of
-from preheat.tables import aligned, escape_controls
+from preheat.tables import aligned_lines, escape_controls
 
 _NAMES = ("key", "user", "model", "tenant")
 _MONEY = (*AMOUNTS, *PRICES)
@@ -38,6 +38,10 @@ def write_csv(query: UsageQuery, rows: Iterable[Row], target: TextIO) -> None:
 
 
 def as_table(query: UsageQuery, rows: Sequence[Row]) -> str:
+    return "".join(table_lines(query, rows))
+
+
+def table_lines(query: UsageQuery, rows: Sequence[Row]) -> Iterator[str]:
     columns = [name for name in query.columns if name in query.labels or name in total_of([])]
     total = total_of(rows) | dict.fromkeys(query.labels, "")
 
@@ -54,7 +58,7 @@ def as_table(query: UsageQuery, rows: Sequence[Row]) -> str:
     if query.labels:
         lines[-1][0] = "total"
     headings = [name.removesuffix("_tokens").replace("_", " ") for name in columns]
-    return aligned([headings, *lines], num_labels=len(query.labels))
+    return aligned_lines([headings, *lines], num_labels=len(query.labels))
 
 
 def _pico(name: str, row: Row) -> int:

@@ -86,6 +86,7 @@ def _call_rules(request: ChatRequest, model: ServedModel, reading: Reading, rela
     key = "parameters" if model.writes_bare_calls else "arguments"
     rules, _ = _schema_rules("any_object", _ANY_OBJECT, "any")
     bodies = []
+    relaxed_length = 0
     for name, (index, function) in request.callable_tools.items():
         arguments = "any_object"
         if function.get("strict") or request.tool_use.mode == "required":
@@ -94,8 +95,11 @@ def _call_rules(request: ChatRequest, model: ServedModel, reading: Reading, rela
             own_rules, relaxed = _argument_rules(arguments, function, path)
             rules |= own_rules
             relaxations += (Relaxation(path, keyword) for keyword in relaxed)
+            relaxed_length += sum(map(len, relaxed))
             with _blaming(path):
                 _require_room(rules)
+                if relaxed_length > _MAX_RULES_BYTES:
+                    raise GrammarError("the list of what would be left out of the tools is too long")
         bodies.append(literal(f'{{"name": {literal(name)}, "{key}": ') + f" {arguments}")
     rules["body"] = f'({" | ".join(bodies)}) "}}"'
     if model.writes_bare_calls:

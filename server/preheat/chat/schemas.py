@@ -20,6 +20,7 @@ DEFINITIONS = "#/$defs/"
 _MAX_PROBES = 4096
 _MAX_CHARACTERS = 16 << 20
 _CHARACTERS_PER_VISIT = 64
+_PATH_WEIGHT = 4  # A path repeats the names above it, and is itself repeated for each keyword that is left out.
 _HOLD_A_SCHEMA = {"items", "additionalProperties"}
 _HOLD_A_LIST = {"prefixItems", "anyOf", "oneOf", "allOf"}
 _HOLD_A_MAP = {"properties", "patternProperties"}
@@ -60,10 +61,13 @@ class Allowance:
 
     def dump(self, schema: Schema) -> str:
         text = json.dumps(schema, ensure_ascii=False)
-        self._characters_left -= len(text) + _CHARACTERS_PER_VISIT
+        self.spend(len(text) + _CHARACTERS_PER_VISIT)
+        return text
+
+    def spend(self, num_characters: int) -> None:
+        self._characters_left -= num_characters
         if self._characters_left < 0:
             raise GrammarError("it is too complex")
-        return text
 
 
 def make_enforceable(schema: Mapping[str, Any], *, is_strict: bool) -> Enforceable:
@@ -83,6 +87,7 @@ class _Rewriter:
         self._allowance = Allowance()
 
     def rewrite(self, schema: Any, path: str) -> Schema:
+        self._allowance.spend(len(path) * _PATH_WEIGHT)
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, Mapping):
