@@ -15,9 +15,9 @@ from benchmarks.workloads import Prompts
 from preheat_model.backends.choose import choose_backend
 from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
 from preheat_model.decoder import Decoder
-from preheat_model.weights import StoredWeights
+from preheat_model.families.registry import read_spec
+from preheat_model.weights.stored import StoredWeights
 
 TEXT_TOKENS = 512
 TEXTS_OF_CATEGORY = {"summarization": 3, "rag": 3, "math_reasoning": 1, "translation": 1}
@@ -72,7 +72,7 @@ def main() -> None:
     if options.data is None:
         parser.error("name the folder that holds prompts/ with --data or PREHEAT_TEST_DATA")
     checkpoint = Checkpoint.fetch(options.model)
-    config = ModelConfig.parse(checkpoint.read_json("config.json"))
+    config = read_spec(checkpoint.read_json("config.json"))
     samples = make_samples(checkpoint.folder, Prompts(options.data / "prompts"))
     report("transformers", samples, (sample.expected for sample in samples))
     for name, backend in (

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.gpu.workloads import Request
 from preheat_model.check.bandwidth import best_seconds, measure_read_rate
-from preheat_model.config import ModelConfig
+from preheat_model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,14 @@ class Limits:
         memory = f"reads {self.read_rate / 1e9:,.0f} GB/s, loads {self.upload_rate / 1e9:.0f} GB/s from RAM"
         return f"The device {memory}, and multiplies at {self.flops / 1e12:,.0f} TFLOP/s."
 
-    def decode_seconds(
-        self, model: ModelConfig, requests: list[Request], shared: list[int], weight_size: float
-    ) -> float:
+    def decode_seconds(self, model: ModelSpec, requests: list[Request], shared: list[int], weight_size: float) -> float:
         """For streams side by side. A step reads the weights, each `shared` prefix once, and the rest of the KV."""
         num_steps, prefix = max(each.max_tokens for each in requests), max(shared, default=0)
-        weights = model.num_layers * model.layer_parameters + model.vocab_size * model.hidden_size
+        weights = model.active_parameters
         own = sum(each.max_tokens * (len(each.prompt) - prefix + each.max_tokens / 2) for each in requests)
         kv_bytes = (own + num_steps * sum(shared)) * model.kv_bytes_per_token(2)
         return (num_steps * weights * weight_size + kv_bytes) / self.read_rate
 
-    def prefill_seconds(self, model: ModelConfig, num_tokens: int) -> float:
+    def prefill_seconds(self, model: ModelSpec, num_tokens: int) -> float:
         work = num_tokens * (1 + num_tokens / 2 / model.attention_break_even)
-        return 2 * model.num_layers * model.layer_parameters * work / self.flops
+        return 2 * model.active_layer_parameters * work / self.flops

@@ -8,7 +8,7 @@ from benchmarks.gpu.limits import Limits
 from benchmarks.gpu.peer import Peer
 from benchmarks.gpu.workloads import QWEN3_SAMPLING, Request, Traffic
 from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT
-from preheat_model.config import ModelConfig
+from preheat_model.spec import ModelSpec
 
 SMALL, LARGE = "qwen3-0.6b", "qwen3-8b"
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     peer: Callable[[Peer], float] | None = None
 
 
-def all_rows(traffic: Traffic, models: dict[str, ModelConfig], limits: Limits) -> list[Row]:
+def all_rows(traffic: Traffic, models: dict[str, ModelSpec], limits: Limits) -> list[Row]:
     small, long = models[SMALL], len(traffic.long_prompt().prompt)
     plain, large_kv = Setup(SMALL), models[LARGE].kv_bytes_per_token(2) * long
     cramped = Setup(LARGE, f"--cache-device {large_kv * 33 // 32} --cache-ram {8 * large_kv}")

@@ -13,7 +13,7 @@ from preheat_model.decoder import Decoder
 from preheat_model.sampling.choose import choose_sampler
 from preheat_model.sampling.params import SamplingParams
 from preheat_model.sampling.sampler import made_up_draw
-from preheat_model.weights import RandomWeights
+from preheat_model.weights.random import RandomWeights
 
 _REPEATS = 10
 
@@ -37,7 +37,7 @@ def print_profiles(folder: Path, device: str, shrink: int) -> None:
     decoder, sampler = Decoder(config, RandomWeights(backend.device), backend), choose_sampler(backend)
     backend.set_aside_memory_for(lambda: sampler.run_costliest(decoder.run_costliest()), 2 * long)
     backend.allocate(1 + max(max(chunk.pages) for chunks in cases.values() for chunk in chunks), 2 * long)
-    backend.kv.normal_()
+    backend.pool.tensors[0].normal_()
     decoder.warm_up()
     for name, chunks in cases.items():
         batch, draws = Batch.of(chunks), [made_up_draw(SamplingParams(temperature=0.6))] * len(chunks)

@@ -15,7 +15,8 @@ import transformers
 
 from benchmarks.gpu.client import Json, Reply, stream
 from benchmarks.workloads import Prompts
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
+from preheat_model.spec import ModelSpec
 
 QWEN3_SAMPLING: Json = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 _TEXT_TOKENS = range(256, 150_000)
@@ -40,8 +41,8 @@ def checkpoint(data: Path, name: str, scratch: Path, changes: Json) -> Path:
     return folder
 
 
-def read_config(folder: Path) -> ModelConfig:
-    return ModelConfig.parse(json.loads((folder / "config.json").read_text()))
+def read_config(folder: Path) -> ModelSpec:
+    return read_spec(json.loads((folder / "config.json").read_text()))
 
 
 def changed_worker(change: str, command: str) -> str:

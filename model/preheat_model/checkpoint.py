@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError, first_line
+from preheat_model.families.registry import read_spec
 from preheat_model.hub import HubRepository
 
 
@@ -19,7 +19,7 @@ class Checkpoint:
         """Open the folder `model`, or else download the hub repository of that name."""
         repository = HubRepository(model, revision)
         checkpoint = cls(_locate(repository, with_weights=False))
-        ModelConfig.parse(checkpoint.read_json("config.json"))  # refuse before gigabytes are fetched
+        read_spec(checkpoint.read_json("config.json"))  # refuse before gigabytes are fetched
         return cls(_locate(repository, with_weights=True)) if with_weights else checkpoint
 
     @classmethod
@@ -56,7 +56,9 @@ class Checkpoint:
         return self.read_json("generation_config.json", required=False)
 
     def stop_token_ids(self) -> frozenset[int]:
-        stated = [source.get("eos_token_id") for source in (self.generation_config(), self.read_json("config.json"))]
+        config = self.read_json("config.json")
+        sources = (self.generation_config(), config, config.get("text_config") or {})
+        stated = [source.get("eos_token_id") for source in sources]
         lists = [ids if isinstance(ids, list) else [ids] for ids in stated if ids is not None]
         return frozenset(token_id for ids in lists for token_id in ids)
 

@@ -23,8 +23,8 @@ from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import Chunk
 from preheat_model.check.comparison import Comparison
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
 from preheat_model.errors import MismatchError
+from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import random_model
 
 GIB = 1 << 30
@@ -34,7 +34,7 @@ GIB = 1 << 30
 def config(tmp_path_factory):
     checkpoint = Checkpoint(tmp_path_factory.mktemp("model"))
     random_model("qwen3", head_dim=16).save_pretrained(checkpoint.folder)
-    model = ModelConfig.parse(checkpoint.read_json("config.json"))
+    model = read_spec(checkpoint.read_json("config.json"))
     cache = CacheConfig(device_bytes=1 << 20)
     return WorkerConfig(checkpoint=checkpoint, model=model, max_context=1024, device="cpu", threads=1, cache=cache)
 

@@ -16,8 +16,8 @@ from preheat.engine.messages import CacheConfig, Job, Submit, Token, WorkerConfi
 from preheat.errors import UnavailableError
 from preheat_model import host
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError
+from preheat_model.families.registry import read_spec
 from preheat_model.sampling.params import SamplingParams
 from tests.support.checkpoints import random_model
 from tests.support.worker import events_in, run_until_idle
@@ -27,7 +27,7 @@ from tests.support.worker import events_in, run_until_idle
 def config(tmp_path_factory):
     checkpoint = Checkpoint(tmp_path_factory.mktemp("model"))
     random_model("llama").save_pretrained(checkpoint.folder)
-    model = ModelConfig.parse(checkpoint.read_json("config.json"))
+    model = read_spec(checkpoint.read_json("config.json"))
     return WorkerConfig(
         checkpoint=checkpoint, model=model, max_context=1024, device="cpu", cache=CacheConfig(device_bytes=1 << 20)
     )

@@ -11,7 +11,7 @@ from preheat.cache.keys import Scope
 from preheat.engine import loading
 from preheat.engine.messages import Admitted, CacheConfig, Job, Submit, Token, WorkerConfig
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
 from preheat_model.sampling.params import SamplingParams
 from tests.support.worker import events_in, run_until_idle
 
@@ -22,7 +22,7 @@ PINNED = range(10, 50)
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_stored_pages_hit_and_give_the_cold_answer(tmp_path, quantize):
     checkpoint = Checkpoint(STORED / "model")
-    model = ModelConfig.parse(checkpoint.read_json("config.json"))
+    model = read_spec(checkpoint.read_json("config.json"))
     cache = CacheConfig(device_bytes=1 << 20, data_dir=shutil.copytree(STORED / "data", tmp_path / "data"))
     config = WorkerConfig(
         checkpoint=checkpoint, model=model, max_context=1024, device="cpu", quantize=quantize, cache=cache

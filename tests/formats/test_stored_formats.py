@@ -16,7 +16,7 @@ from preheat.cache.keys import Scope
 from preheat.cache.stores.disk import DiskSettings
 from preheat.engine.loading import model_key
 from preheat_model.backends.cpu.backend import CpuBackend
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import TINY
 from tests.support.simulation import Simulation
 
@@ -51,5 +51,5 @@ def test_keys_and_the_ledger_open(tmp_path):
 
 def test_a_models_key_stays_the_same():
     """Any change to it turns all stored KV into misses, so it must not happen by accident."""
-    backend = CpuBackend(ModelConfig.parse(TINY | {"model_type": "llama"}), 1)
+    backend = CpuBackend(read_spec(TINY | {"model_type": "llama"}), 1)
     assert model_key(backend, b"weights").hex() == "fbf117d96444b815b8b96a23759fe50b157ccfa24e2faa947a04f325c134fe57"

@@ -20,7 +20,7 @@ from preheat_model.backends.cuda.prefill import DenseAttention
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import PAGE_SIZE, Chunk, pages_for
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
 from preheat_model.sampling.cuda import CudaSampler
 from preheat_model.sampling.params import SamplingParams
 from tests.support.checkpoints import all_logits, load_decoder, random_model, run
@@ -79,9 +79,9 @@ def test_a_whole_context(folder, device, yardsticks, through_cudnn):
     decoder, (token_ids,), block = on_cuda(folder, device), random_sequences([CONTEXT]), DenseAttention.squares[-1]
     if through_cudnn:
         dense = decoder.backend._dense
-        dense.measure(decoder.backend._paged, decoder.backend.kv, CONTEXT)
+        dense.measure(decoder.backend._paged, decoder.backend.pool.tensors[0], CONTEXT)
         dense._paged_seconds_per_score = 1  # so that it wins on any GPU
-    decoder.backend.kv.fill_(float("nan"))
+    decoder.backend.pool.tensors[0].fill_(float("nan"))
     pages, stops = random.Random(0).sample(range(CONTEXT // 16), CONTEXT // 16), [1, 1.3, 2.25, 3.1, 3.9]
     stops = [*(int(stop * block) for stop in stops), CONTEXT - 1, CONTEXT]
     chunks = [Chunk(start, stop, pages, min(stop - start, 40)) for start, stop in zip([0, *stops], stops, strict=False)]
@@ -97,7 +97,7 @@ def test_a_whole_context(folder, device, yardsticks, through_cudnn):
 def test_shared_prefixes_drafts_and_preemption_in_the_worker(folder, device, yardsticks, monkeypatch):
     prefix, num_streams, max_tokens = (2000, 40, 60) if IS_REAL else (140, 4, 8)
     checkpoint = Checkpoint(folder)
-    model = ModelConfig.parse(checkpoint.read_json("config.json"))
+    model = read_spec(checkpoint.read_json("config.json"))
     num_pages = prefix // PAGE_SIZE + num_streams * 2  # too few for all to finish
     cache = CacheConfig(device_bytes=num_pages * PAGE_SIZE * model.kv_bytes_per_token(2), ram_bytes=1 << 26)
     if not IS_REAL:

@@ -11,7 +11,7 @@ from preheat_model.check.steps import Extent, StepCheck
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.sampling.cuda import CudaSampler
 from preheat_model.sampling.params import SamplingParams
-from preheat_model.weights import StoredWeights
+from preheat_model.weights.stored import StoredWeights
 from tests.support.checkpoints import load_decoder, random_model
 
 DTYPE = torch.bfloat16 if torch.cuda.is_available() else torch.float16

@@ -11,7 +11,7 @@ from preheat_model.backends.cuda import fused, gpu
 from preheat_model.backends.cuda.backend import CudaBackend
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import Batch, Chunk, pages_for
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import TINY, load_decoder, run
 from tests.support.steps import expected_logits, random_sequences, reference, run_interleaved, shaped_folder  # noqa: F401
 
@@ -42,7 +42,7 @@ def test_int8_in_steps_of_every_size(folder, device, monkeypatch):
 def test_a_matrix_of_few_rows_is_cut_along_its_depth(device, monkeypatch, quantization, is_gated):
     grids, launch = [], gpu.launch
     monkeypatch.setattr(gpu, "launch", lambda *given, **options: (grids.append(given[1]), launch(*given, **options)))
-    config = ModelConfig.parse(TINY | {"model_type": "llama"})
+    config = read_spec(TINY | {"model_type": "llama"})
     plain = TorchBackend(config, device, torch.float32, quantization)
     torch.manual_seed(0)
     inputs, norm, residual = (torch.randn(shape, device=device) for shape in ((5, 1700), (1700,), (5, 60)))
@@ -64,7 +64,7 @@ def test_steps_on_long_and_shared_contexts(folder, device):
     rng, sizes = random.Random(0), {"num_pages": 2200, "max_context": 32_768}
     ours, theirs = on_cuda(folder, device, **sizes), load_decoder(folder, reference, **sizes)
     ours.warm_up()
-    ours.backend.kv[:, :, :, :2200] = theirs.backend.kv.normal_().to(device)
+    ours.backend.pool.tensors[0][:, :, :, :2200] = theirs.backend.pool.tensors[0].normal_().to(device)
     free, (token_ids,) = rng.sample(range(2200), 2200), random_sequences([32_768])
 
     def chunk(start, count=1, shared=()):

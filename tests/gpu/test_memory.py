@@ -13,13 +13,13 @@ from preheat.engine.messages import CacheConfig, Job, Submit, Token, WorkerConfi
 from preheat_model.backends.mover import KvMover
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError
+from preheat_model.families.registry import read_spec
 from preheat_model.sampling.params import SamplingParams
 from tests.support.worker import events_in, run_until_idle
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
-MODEL = ModelConfig.parse(
+MODEL = read_spec(
     SIZES | {"model_type": "qwen3", "vocab_size": 151_936, "num_hidden_layers": 2, "max_position_embeddings": 32_768}
 )
 GIB = 1 << 30
@@ -28,17 +28,21 @@ GIB = 1 << 30
 def test_pages_come_back_as_they_left(device):
     backend = TorchBackend(MODEL, device, torch.bfloat16)
     backend.allocate(40_000 if device.type == "cuda" else 9, 16)  # past 32-bit offsets
-    mover, last, before = KvMover(backend), backend.kv.shape[3] - 1, backend.kv.normal_()[:, :, :, -2:].cpu().clone()
+    mover, last, before = (
+        KvMover(backend.pool),
+        backend.pool.tensors[0].shape[3] - 1,
+        backend.pool.tensors[0].normal_()[:, :, :, -2:].cpu().clone(),
+    )
     torch.get_device_module(device).synchronize()
     whole, partial = mover.host_buffers(2)
     mover.read_page(last - 1, 16, whole)
     mover.read_page(last, 5, partial)
     mover.begin_load()
     mover.write_pages([3, 1], [whole, partial])
-    backend.copy_pages([(3, 0), (1, 3)])
+    backend.pool.copy_pages([(3, 0), (1, 3)])
     assert np.array_equal(whole, before[:, :, :, 0].contiguous().view(torch.uint8).flatten())
     before[:, :, :, 1, 5:] = 0
-    assert torch.equal(backend.kv[:, :, :, [0, 3]].cpu(), before)
+    assert torch.equal(backend.pool.tensors[0][:, :, :, [0, 3]].cpu(), before)
 
 
 def test_the_pool_leaves_room_for_the_measured_peak(monkeypatch):
@@ -54,7 +58,7 @@ def test_the_pool_leaves_room_for_the_measured_peak(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
     monkeypatch.setattr(backend, "allocate", lambda *_: None)
-    backend.has_own_memory = True
+    backend.memory.is_dedicated = True
     backend.set_aside_memory_for(lambda: reserved.update(peak=reserved["peak"] + 3 * GIB), 100)
     assert 16 * GIB < count_pages(backend, None, 1024) * 1024 <= 16.5 * GIB
     with pytest.raises(LoadError, match="--cache-device"):

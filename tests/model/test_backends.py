@@ -35,7 +35,7 @@ def test_cpu_gives_the_same_bits_in_any_batch_on_any_number_of_threads(folder, q
 @pytest.mark.parametrize("threads", [1, 2, 5])
 def test_cpu_gives_the_same_bits_on_a_shared_prefix(folder, threads):
     decoder, rng = load_decoder(folder, lambda config: CpuBackend(config, threads), num_pages=320), random.Random(0)
-    decoder.backend.kv.fill_(float("nan"))
+    decoder.backend.pool.tensors[0].fill_(float("nan"))
     free, sequences, tables = rng.sample(range(320), 320), random_sequences([420] * 12), []
     # A tree, whose branches part at the ends of blocks and within them.
     for index, (parent, num_shared) in enumerate(

@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError
+from preheat_model.families.registry import read_spec
 from preheat_model.text.embeddings import EmbeddingTable
 from tests.model.test_decoder import assert_agrees
 from tests.support.checkpoints import TINY, random_model
@@ -52,12 +52,12 @@ def test_scaling_added_by_hand_keeps_theta(tmp_path):
     model.save_pretrained(tmp_path)
     edit_config(tmp_path, {"rope_parameters": plain, "rope_scaling": YARN | {TRAINED: 256}})
     assert_agrees(tmp_path, model, "torch")
-    assert ModelConfig.parse(Checkpoint(tmp_path).read_json("config.json"), YARN).rope.rope_theta == 1e6
+    assert read_spec(Checkpoint(tmp_path).read_json("config.json"), YARN).rope.rope_theta == 1e6
 
 
 def test_the_trained_context_changes_the_cache_key_only_where_it_changes_the_arithmetic():
     def key(scaling, override=None, **fields):
-        return repr(ModelConfig.parse(TINY | {"model_type": "llama", "rope_scaling": scaling} | fields, override))
+        return repr(read_spec(TINY | {"model_type": "llama", "rope_scaling": scaling} | fields, override))
 
     on_top = {TRAINED: 256}
     for scaling in (None, {"rope_type": "linear", "factor": 2}):
@@ -75,7 +75,7 @@ def test_the_trained_context_changes_the_cache_key_only_where_it_changes_the_ari
 )
 def test_a_window_that_hides_tokens_is_refused(fields):
     with pytest.raises(LoadError, match="Sliding-window"):
-        ModelConfig.parse(TINY | {"model_type": "qwen2"} | WINDOW | fields)
+        read_spec(TINY | {"model_type": "qwen2"} | WINDOW | fields)
 
 
 def test_a_tied_checkpoint_that_stores_only_its_head(tmp_path):

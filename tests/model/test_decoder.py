@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from preheat_model.backends.cpu.backend import CpuBackend
 from preheat_model.backends.reference import TorchBackend
-from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError
+from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import TINY, all_logits, load_decoder, mean_kl, random_model
 
 BACKENDS = {
@@ -82,15 +82,15 @@ def test_real_weights_on_real_text(smol_folder):
 
 
 def test_qwen3_kv_size(test_data):
-    config = ModelConfig.parse(json.loads((test_data / "qwen3-0.6b/config.json").read_text()))
+    config = read_spec(json.loads((test_data / "qwen3-0.6b/config.json").read_text()))
     assert config.kv_bytes_per_token(2) == 114_688
 
 
 def test_rope_scaling_in_the_older_spelling_and_as_an_override():
     raw = TINY | {"model_type": "qwen2", "rope_theta": 1e6}
     scaling = {"type": "yarn", "factor": 4}
-    config = ModelConfig.parse(raw | {"rope_scaling": scaling})
-    assert config == ModelConfig.parse(raw, scaling)
+    config = read_spec(raw | {"rope_scaling": scaling})
+    assert config == read_spec(raw, scaling)
     assert (config.rope.rope_type, config.rope.rope_theta, config.max_context) == ("yarn", 1e6, 4096)
 
 
@@ -107,7 +107,7 @@ def test_rope_scaling_in_the_older_spelling_and_as_an_override():
 )
 def test_what_would_run_wrongly_is_refused(fields, message):
     with pytest.raises(LoadError, match=message):
-        ModelConfig.parse(TINY | {"model_type": "llama"} | fields)
+        read_spec(TINY | {"model_type": "llama"} | fields)
 
 
 def test_damaged_weights_are_named(tmp_path):

@@ -13,11 +13,11 @@ from preheat_model import host
 from preheat_model.backends import devices, reference
 from preheat_model.backends.choose import choose_backend
 from preheat_model.batch import Chunk
-from preheat_model.config import ModelConfig
 from preheat_model.errors import LoadError
+from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import TINY, load_decoder, random_model, run
 
-MODEL = ModelConfig.parse(TINY | {"model_type": "llama"})
+MODEL = read_spec(TINY | {"model_type": "llama"})
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_a_gpu_that_shares_main_memory_goes_by_the_hosts(machine, monkeypatch):
     assert choose_backend(MODEL, plain_torch=True).free_bytes() == 100
     machine.is_integrated = True
     backend = choose_backend(MODEL, plain_torch=True)
-    assert (backend.has_own_memory, backend.free_bytes()) == (False, 40)
+    assert (backend.memory.is_dedicated, backend.memory.free_bytes()) == (False, 40)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -124,7 +124,7 @@ def test_plain_attention_bounds_its_scores_even_on_the_math_kernel(tmp_path, mon
     decoder = load_decoder(
         tmp_path, lambda config: choose_backend(config, "cpu", plain_torch=True), num_pages=256, max_context=4096
     )
-    decoder.backend.kv.normal_()
+    decoder.backend.pool.tensors[0].normal_()
     piece = (torch.ones(4096, dtype=torch.int64), Chunk(3584, 4096, range(256), 512))
     expected = run(decoder, piece)
     monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 1 << 19)

@@ -4,7 +4,7 @@ import pytest
 
 from preheat_model import host
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.weights import StoredWeights
+from preheat_model.weights.stored import StoredWeights
 from tests.support.checkpoints import random_model
 
 MIB = 1 << 20

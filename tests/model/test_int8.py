@@ -47,7 +47,7 @@ def test_real_weights_on_real_text(smol_folder):
         *(m for layer in decoder.layers for m in (layer.qkv, layer.output, layer.gate_up, layer.down)),
     ]
     stored = sum(matrix.weight.nbytes + matrix.scales.nbytes for matrix in matrices)
-    assert stored == decoder.config.num_parameters * decoder.backend.bytes_per_weight
+    assert stored == decoder.spec.num_parameters * decoder.backend.bytes_per_weight
 
 
 @pytest.mark.parametrize("flaw", [float("nan"), float("inf")])

@@ -5,14 +5,14 @@ import torch
 
 from preheat_model.backends.cpu.backend import CpuBackend
 from preheat_model.batch import Batch, Chunk
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import TINY
 
 SIZE = 64
 
 
 def through_the_kernels(weight, operation, rows_at_once, quantization="none"):
-    backend = CpuBackend(ModelConfig.parse(TINY | {"model_type": "llama", "vocab_size": SIZE}), 2, quantization)
+    backend = CpuBackend(read_spec(TINY | {"model_type": "llama", "vocab_size": SIZE}), 2, quantization)
     backend.allocate(4, SIZE)
     matrix, identity, zeros = map(backend.load_matrix, (weight, torch.eye(SIZE), torch.zeros(SIZE, SIZE)))
 

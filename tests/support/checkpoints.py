@@ -8,9 +8,9 @@ import transformers
 
 from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
 from preheat_model.decoder import Decoder
-from preheat_model.weights import StoredWeights
+from preheat_model.families.registry import read_spec
+from preheat_model.weights.stored import StoredWeights
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {
@@ -29,10 +29,15 @@ def random_model(family, spread=0.15, **overrides):
     """In float32, with values that bfloat16 holds. Norms and biases are random too, so that a missing one shows."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **TINY | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for name, parameter in model.named_parameters():
-        parameter.data = (torch.randn_like(parameter) * spread + ("norm" in name)).bfloat16().float()
-    return model
+    return randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), spread)
+
+
+def randomize(model, spread):
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in [*model.named_parameters(), *scalars]:
+        is_factor = "norm" in name or name.endswith(("scale", "scalar"))
+        parameter.data = (torch.randn_like(parameter) * spread + is_factor).bfloat16().float()
+    return model.eval()
 
 
 def save_tiny_qwen3(source, folder):
@@ -53,8 +58,8 @@ def save_tiny_smol(source, folder):
 
 def load_decoder(folder, make_backend, *, num_pages=160, max_context=1024):
     checkpoint = Checkpoint(folder)
-    config = ModelConfig.parse(checkpoint.read_json("config.json"))
-    decoder = Decoder(config, StoredWeights(checkpoint), make_backend(config))
+    config = read_spec(checkpoint.read_json("config.json"))
+    decoder = Decoder(config, StoredWeights(checkpoint, config), make_backend(config))
     decoder.backend.allocate(num_pages, max_context)
     return decoder
 

@@ -24,8 +24,8 @@ from preheat_model.backends.cuda.backend import CudaBackend
 from preheat_model.backends.cuda.graphs import Recorder
 from preheat_model.backends.cuda.prefill import DenseAttention
 from preheat_model.batch import Batch, Chunk, pages_for
-from preheat_model.config import ModelConfig
 from preheat_model.decoder import Decoder
+from preheat_model.families.registry import read_spec
 from preheat_model.sampling.cuda import CudaArrays, CudaSampler
 from preheat_model.sampling.params import SamplingParams
 from preheat_model.sampling.sampler import Samples, made_up_draw
@@ -114,7 +114,7 @@ def main(card, model, quantization):
     CudaSampler.graph_sizes = (1, 256)
 
     common = {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True}
-    config = ModelConfig.parse(common | dict(zip(FIELDS, MODELS[model], strict=True)))
+    config = read_spec(common | dict(zip(FIELDS, MODELS[model], strict=True)))
     backend = CudaBackend(config, torch.device("meta"), torch.bfloat16, quantization)
     decoder, sampler = Decoder(config, NoWeights(), backend), CudaSampler(backend)
     backend.drawn = sampler.drawn

@@ -37,7 +37,8 @@ def random_sequences(lengths):
 def run_interleaved(decoder, sequences, seed, chunk_sizes=(1, 1, 2, 5, 16, 20)):
     """Every position's logits, from ragged steps over scattered pages of a pool that is full of NaN."""
     rng = random.Random(seed)
-    decoder.backend.kv.fill_(float("nan"))
+    for tensor in decoder.backend.pool.tensors:
+        tensor.fill_(float("nan"))
     free = rng.sample(range(160), 160)
     tables = [[free.pop() for _ in range(pages_for(len(ids)))] for ids in sequences]
     logits, done = [[] for _ in sequences], [0] * len(sequences)

@@ -1,58 +1,31 @@
-"""What a back end provides."""
+"""What a back end provides: the operations that the decoder calls, and the loading of their operands."""
 
-import contextlib
-import math
-import mmap
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from preheat_model import host
 from preheat_model.backends.devices import driver_version
-from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, dequantize, quantize
-from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for
-from preheat_model.config import ModelConfig
-from preheat_model.rope import rotation_table
-
-_SPARE_BYTES, _SPARE_SHARE = 512 << 20, 0.03  # for gaps between allocations, and the driver's graphs and kernels
+from preheat_model.backends.memory import DeviceMemory
+from preheat_model.backends.operands import Attention, Experts, Matrix, Norm, Rows, Stored
+from preheat_model.backends.pool import KvPool
+from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, quantize
+from preheat_model.batch import Batch, Chunk, Indices, pages_for
+from preheat_model.rope import Rotations, make_rotations
+from preheat_model.spec import Activation, AttentionSpec, ModelSpec, RopeSpec
 
 
 class Upload(Protocol):
     def __call__(self, array: NDArray[Any], into: Tensor | None = None, /) -> Tensor: ...
 
 
-class Matrix(NamedTuple):
-    """A projection's weights, in the layout of the back end that loaded them."""
-
-    weight: Tensor
-    bias: Tensor | None
-    scales: Tensor | None = None
-    """What to multiply the stored weights by. Plain floats have none."""
-
-    def read(self, outputs: Tensor | slice, depth: int, dtype: torch.dtype) -> Tensor:
-        """Those outputs' weights as floats. It does not know the layouts of the CPU back end."""
-        if self.scales is None:
-            return self.weight[outputs]
-        return dequantize(self.weight[outputs], self.scales[outputs], depth, dtype)
-
-
-class HeadNorms(NamedTuple):
-    query: Tensor
-    key: Tensor
-
-
 class Backend(ABC):
-    """Holds the KV pool and computes. The operations act on the batch that `run` was last given.
-
-    An operation may overwrite the tensor that the same operation returned a layer earlier.
-    """
+    """The operations act on the batch that `run` was last given."""
 
     name: str
     numerics_version = 1
@@ -67,25 +40,28 @@ class Backend(ABC):
     drawn: Tensor
     """The last step's tokens. Whoever draws them sets this to their own tensor, before any warm-up."""
 
-    kv: Tensor  # [layers, 2 (keys, values), kv heads, pages, PAGE_SIZE, head_dim]
-    rotations: Tensor  # [positions, head_dim]
+    pool_type = KvPool
+    pool: KvPool
+    max_context: int
 
     def __init__(
         self,
-        config: ModelConfig,
+        spec: ModelSpec,
         device: torch.device,
         dtype: torch.dtype,
         quantization: Quantization = "none",
         *,
         kv_dtype: torch.dtype | None = None,
     ) -> None:
-        self.config, self.device, self.quantization = config, device, quantization
-        self.dtype, self.kv_dtype = dtype, kv_dtype or dtype
-        self.word = torch.int64 if device.type == "mps" else torch.complex128
-        """The device's widest type, in which pages are copied."""
+        self.spec = spec
+        self.device = device
+        self.dtype = dtype
+        self.kv_dtype = kv_dtype or dtype
+        self.quantization = quantization
+        self.memory = DeviceMemory(device)
+        self._rotations: dict[tuple[RopeSpec | None, int], Rotations] = {}
         self.obstacles: list[str] = []
         """What stood in the way of a faster device or back end, each with its cure if it has one."""
-        self._working_bytes = 0
 
     @property
     def uses_dependent_launch(self) -> bool:
@@ -127,59 +103,22 @@ class Backend(ABC):
     def bytes_per_weight(self) -> float:
         return INT8_BYTES_PER_WEIGHT if self.quantization == "int8" else self.dtype.itemsize
 
-    @cached_property
-    def has_own_memory(self) -> bool:
-        """A Jetson or a DGX Spark shares main memory with the host's programs, as a CPU does."""
-        return self.device.type == "cuda" and not torch.cuda.get_device_properties(self.device).is_integrated
-
-    def free_bytes(self) -> int:
-        """On a GPU, less what a step was measured to need."""
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(self.device)[0] if self.has_own_memory else host.free_memory()
-        return max(free - self._working_bytes, 0)
-
     def set_aside_memory_for(self, largest_step: Callable[[], None], max_context: int) -> None:
-        """On a GPU, run the step on a pool of one page, and keep its peak out of `free_bytes`."""
-        if self.device.type != "cuda":
-            return
-        self.allocate(1, max_context)
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(self.device)
-        before = torch.cuda.memory_reserved(self.device)
-        largest_step()
-        peak = torch.cuda.max_memory_reserved(self.device) - before
-        self._working_bytes = peak + max(_SPARE_BYTES, int(_SPARE_SHARE * self.free_bytes()))
+        """On a GPU, run the step on a pool of one page, and keep its peak out of the free memory."""
+        if self.device.type == "cuda":
+            self.allocate(1, max_context)
+            self.memory.reserve_peak_of(largest_step)
 
     def allocate(self, num_pages: int, max_context: int) -> None:
         """Make the KV pool. Call it after the weights are loaded and before the first `run`."""
-        config = self.config
-        shape = (config.num_layers, 2, config.num_kv_heads, num_pages, PAGE_SIZE, config.head_dim)
-        if self.device.type == "cpu":
-            self.kv = lazy_zeros(shape, self.kv_dtype)
-        else:
-            if self.device.type == "cuda":
-                torch.cuda.empty_cache()  # the pool was sized by what is free without torch's spare blocks
-            self.kv = torch.zeros(shape, dtype=self.kv_dtype, device=self.device)
-        # Torch would cut the copy of a page's strided view into a kernel for each 2 GiB of the pool.
-        self._rows = self.kv.view(-1, PAGE_SIZE * config.head_dim).view(self.word)
-        self._first_rows = torch.arange(0, len(self._rows), num_pages, device=self.device)
-        self.rotations = rotation_table(config.rope, config.head_dim, max_context).to(self.device)
+        self.max_context = max_context
+        self._rotations.clear()
+        for rope, head_dim in {(attention.rope, attention.head_dim) for attention in self.spec.attentions}:
+            self._rotations[rope, head_dim] = make_rotations(rope, head_dim, max_context, self.device)
+        self.pool = self.pool_type(self.spec, num_pages, self.kv_dtype, self.device)
 
-    def read_page(self, page: int) -> Tensor:
-        """A copy, on the device, in words."""
-        return self._rows.index_select(0, self._first_rows + page)
-
-    def write_page(self, page: int, words: Tensor) -> None:
-        self._rows.index_copy_(0, self._first_rows + page, words.view(len(self._first_rows), -1))
-
-    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, target in copies:
-            self.write_page(target, self.read_page(source))
-
-    def blank_slots(self, page: Tensor, first: int) -> None:
-        """Zero the slots from `first` on, in a copy of one page: [layers, 2, kv heads, PAGE_SIZE, head_dim]."""
-        page[..., first:, :] = 0
+    def rotations_of(self, attention: AttentionSpec) -> Rotations:
+        return self._rotations[attention.rope, attention.head_dim]
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None, /) -> Tensor:
         """Put `array` on the device without waiting for the work that is queued there."""
@@ -191,31 +130,35 @@ class Backend(ABC):
     # Weights
 
     def load_vector(self, vector: Tensor) -> Tensor:
-        return vector.to(self.device, self.dtype, copy=True)
+        return vector.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def load_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def load_matrix(self, weight: Tensor, bias: Tensor | None = None, *, may_quantize: bool = True) -> Matrix:
         """`weight` is [outputs, inputs]."""
-        weight, scales = self._load_weight(weight)
-        return Matrix(weight, None if bias is None else self.load_vector(bias), scales)
+        loaded, scales = self._load_weight(weight, self.quantization if may_quantize else "none")
+        return Matrix(loaded, None if bias is None else self.load_vector(bias), scales, *weight.shape)
 
     def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """The gate's rows come first, then those of the up projection."""
         return self.load_matrix(weight, bias)
 
-    def _load_weight(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        return quantize(weight.to(self.device)) if self.quantization == "int8" else (self.load_vector(weight), None)
+    def load_experts(self, read: Callable[[int], Stored], count: int, *, is_gated: bool) -> Sequence[Matrix]:
+        load = self.load_gate_up if is_gated else self.load_matrix
+        return [load(*read(expert)) for expert in range(count)]
+
+    def _load_weight(self, weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor | None]:
+        return quantize(weight.to(self.device)) if quantization == "int8" else (self.load_vector(weight), None)
 
     # A step
 
-    def warm_up(self, compute: Callable[[], Tensor]) -> None:
+    def warm_up(self, compute: Callable[[], Rows]) -> None:
         """Do the compiling now, so that no request waits for it. This leaves rubbish in the first pages."""
         self.run(compute, Batch.of([Chunk(0, 1, [0])]), np.zeros(1, np.int64))
 
-    def run_costliest(self, compute: Callable[[], Tensor]) -> Tensor:
+    def run_costliest(self, compute: Callable[[], Rows]) -> Tensor:
         """Run what takes the most memory, all in the first page, and return its logits."""
-        return self._run_full_step(compute, len(self.rotations))
+        return self._run_full_step(compute, self.max_context)
 
-    def _run_full_step(self, compute: Callable[[], Tensor], max_context: int) -> Tensor:
+    def _run_full_step(self, compute: Callable[[], Rows], max_context: int) -> Tensor:
         length, pages = min(self.max_step_tokens, max_context), [0] * pages_for(max_context)
         chunks = [Chunk(max_context - length, max_context, pages, min(length, self.max_logit_rows))]
         if rest := self.max_step_tokens - length:  # a short context still lets many prompts fill a step
@@ -225,43 +168,57 @@ class Backend(ABC):
         return self.run(compute, batch, np.zeros_like(batch.positions))
 
     @abstractmethod
-    def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Indices) -> Tensor:
+    def run(self, compute: Callable[[], Rows], batch: Batch, token_ids: Indices) -> Tensor:
         """The result of `compute` on this batch, in float32. It may be recorded once and replayed."""
 
-    @abstractmethod
-    def embed(self, table: Matrix) -> Tensor: ...
+    # The operations
 
     @abstractmethod
-    def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
-        """matrix(rms_norm(hidden))"""
+    def embed(self, table: Matrix) -> Rows: ...
 
     @abstractmethod
-    def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
-        """Norm and rotate the queries and keys, write keys and values to their slots, and return the queries.
+    def norm(self, rows: Rows, norm: Norm) -> Rows: ...
 
-        Only `attend` reads the result, so a back end may leave this work to it.
+    @abstractmethod
+    def project(self, inputs: Rows, matrix: Matrix) -> Rows: ...
+
+    @abstractmethod
+    def norm_project(self, hidden: Rows, norm: Norm, matrix: Matrix) -> Rows:
+        """matrix(norm(hidden))"""
+
+    @abstractmethod
+    def project_add(self, inputs: Rows, matrix: Matrix, residual: Rows) -> Rows:
+        """residual + matrix(inputs). It may overwrite `residual`."""
+
+    @abstractmethod
+    def norm_gate(self, hidden: Rows, norm: Norm, gate_up: Matrix, activation: Activation) -> Rows:
+        """The activation of the two halves of gate_up(norm(hidden))."""
+
+    @abstractmethod
+    def gate(self, gates: Rows, ups: Rows, activation: Activation) -> Rows: ...
+
+    @abstractmethod
+    def attend(self, qkv: Rows, attention: Attention) -> Rows:
+        """Norm and rotate the heads, store the keys and values, and attend causally over each chunk's pages.
+
+        It may overwrite `qkv`, which has only queries in a layer that shares another's KV. Slots past a chunk's end
+        may hold anything, NaN included.
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
-        """Causal attention over each chunk's pages. Slots past a chunk's end may hold anything, NaN included."""
+    def mix_experts(self, inputs: Rows, scores: Rows, experts: Experts) -> Rows:
+        """For each token, the weighted sum of its best-scoring experts, the best first. Of equals, the first wins."""
 
     @abstractmethod
-    def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
-        """residual + matrix(inputs), possibly in place."""
+    def add(self, rows: Rows, others: Rows, factor: float) -> Rows:
+        """rows + factor * others"""
 
     @abstractmethod
-    def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
-        """silu(gate(x)) * up(x), where x is rms_norm(hidden)."""
+    def scale(self, rows: Rows, factor: float) -> Rows: ...
 
     @abstractmethod
-    def keep_logit_rows(self, rows: Tensor) -> Tensor: ...
+    def cap(self, logits: Rows, limit: float) -> Rows:
+        """limit * tanh(logits / limit)"""
 
-
-def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
-    """A page-aligned tensor that takes main memory only as it is written."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel built without them
-            memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(*shape)
+    @abstractmethod
+    def keep_logit_rows(self, rows: Rows) -> Rows: ...

@@ -11,8 +11,8 @@ from preheat_model.backends.base import Backend
 from preheat_model.backends.devices import find_device
 from preheat_model.backends.quantization import Quantization
 from preheat_model.backends.reference import TorchBackend
-from preheat_model.config import ModelConfig
 from preheat_model.errors import first_line
+from preheat_model.spec import ModelSpec
 
 
 class _NoKernelsError(Exception):
@@ -20,7 +20,7 @@ class _NoKernelsError(Exception):
 
 
 def choose_backend(
-    config: ModelConfig,
+    spec: ModelSpec,
     device_name: str = "auto",
     *,
     threads: int | None = None,
@@ -35,12 +35,12 @@ def choose_backend(
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-    backend: Backend = TorchBackend(config, device, _plain_dtype(device), quantization)
+    backend: Backend = TorchBackend(spec, device, _plain_dtype(device), quantization)
     try:
         if device.type == "cuda" and not plain_torch:
-            backend = _cuda_backend(config, device, quantization, dependent_launch)
+            backend = _cuda_backend(spec, device, quantization, dependent_launch)
         elif device.type == "cpu" and not plain_torch:
-            backend = _cpu_backend(config, threads, quantization)
+            backend = _cpu_backend(spec, threads, quantization)
     except _NoKernelsError as obstacle:
         backend.obstacles.append(str(obstacle))
     if device_problem:
@@ -72,9 +72,7 @@ def _predates_ampere(device: torch.device) -> bool:
 # The tuned back ends are imported only when chosen: each brings a compiler with it.
 
 
-def _cuda_backend(
-    config: ModelConfig, device: torch.device, quantization: Quantization, dependent_launch: bool
-) -> Backend:
+def _cuda_backend(spec: ModelSpec, device: torch.device, quantization: Quantization, dependent_launch: bool) -> Backend:
     if torch.version.hip:
         raise _NoKernelsError("the CUDA kernels need an NVIDIA GPU")
     if _predates_ampere(device):
@@ -89,15 +87,15 @@ def _cuda_backend(
         raise _NoKernelsError(obstacle)
     launch_obstacle = gpu.dependent_launch_obstacle() if dependent_launch else None
     gpu.allow_dependent_launch(dependent_launch and not launch_obstacle)
-    backend = CudaBackend(config, device, torch.bfloat16, quantization)
+    backend = CudaBackend(spec, device, torch.bfloat16, quantization)
     if launch_obstacle:
         backend.obstacles.append(launch_obstacle)
     return backend
 
 
-def _cpu_backend(config: ModelConfig, threads: int, quantization: Quantization) -> Backend:
+def _cpu_backend(spec: ModelSpec, threads: int, quantization: Quantization) -> Backend:
     from preheat_model.backends.cpu.backend import CpuBackend
 
-    if obstacle := CpuBackend.obstacle(config):
+    if obstacle := CpuBackend.obstacle(spec):
         raise _NoKernelsError(obstacle)
-    return CpuBackend(config, threads, quantization)
+    return CpuBackend(spec, threads, quantization)

@@ -1,5 +1,6 @@
 """The back end in plain torch: the yardstick for the others, and the one for devices that have no other."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -8,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from preheat_model.backends.base import Backend, HeadNorms, Matrix
-from preheat_model.batch import Batch, Indices, pages_for
+from preheat_model.backends.base import Backend
+from preheat_model.backends.operands import Attention, Experts, Matrix, Norm
+from preheat_model.batch import PAGE_SIZE, Batch, Indices, pages_for
+from preheat_model.spec import SILU, Activation, AttentionSpec
 
 # These bound the working memory, whatever the context and whichever kernel torch picks.
 _SCORES_AT_ONCE = 1 << 26
@@ -22,77 +25,143 @@ class TorchBackend(Backend):
     name = "torch"
 
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Indices) -> Tensor:
-        self._batch, self._token_ids = batch, self.upload(token_ids)
-        self._slots, self._page_table = self.upload(batch.slots), self.upload(batch.page_table)
+        self._batch = batch
+        self._token_ids = self.upload(token_ids)
+        self._slots = self.upload(batch.slots)
+        self._page_table = self.upload(batch.page_table)
         self._positions = self.upload(batch.positions)
         return compute().float()
 
     def embed(self, table: Matrix) -> Tensor:
-        token_ids = self._token_ids.to(table.weight.device)
-        return table.read(token_ids, self.config.hidden_size, self.dtype).to(self.device, self.dtype)
+        return table.read(self._token_ids.to(table.weight.device), self.dtype).to(self.device, self.dtype)
 
-    def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
-        return self._project(self._norm(hidden, norm), matrix)
+    def norm(self, rows: Tensor, norm: Norm) -> Tensor:
+        return functional.rms_norm(rows.float(), norm.weight.shape, eps=norm.eps).to(self.dtype) * norm.weight
 
-    def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
-        config = self.config
-        heads = qkv.unflatten(1, (-1, config.head_dim))  # [tokens, heads + 2 kv heads, dim]
-        queries, keys, values = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
-        if norms:
-            queries, keys = self._norm(queries, norms.query), self._norm(keys, norms.key)
-        slots = self.kv[layer].flatten(2, 3)  # [2, kv heads, slots, dim]
-        slots[:, :, self._slots] = torch.stack([self._rotate(keys), values]).transpose(1, 2)
-        return self._rotate(queries)
-
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
-        outputs = []
-        for pages, (first, stop) in zip(self._page_table, pairwise(self._batch.chunk_starts), strict=True):
-            length = int(self._batch.positions[stop - 1]) + 1
-            stored = self.kv[layer][:, :, pages[: pages_for(length)]].flatten(2, 3)  # [2, kv heads, slots, dim]
-            block_tokens = max(_SCORES_AT_ONCE // (self.config.num_heads * length), 1)
-            for start in range(first, stop, block_tokens):
-                outputs.append(self._attend_block(queries, stored, slice(start, min(start + block_tokens, stop))))
-        return torch.cat(outputs)
-
-    def _attend_block(self, queries: Tensor, stored: Tensor, tokens: slice) -> Tensor:
-        """Heads that share keys count as more rows of one head. Under a mask, torch would copy the keys for each."""
-        group_size = self.config.group_size
-        length = int(self._batch.positions[tokens.stop - 1]) + 1
-        keys, values = stored[:, None, :, :length]
-        rows = queries[tokens].unflatten(1, (-1, group_size)).transpose(0, 1).flatten(1, 2)  # [kv heads, rows, dim]
-        positions = self._positions[tokens].repeat_interleave(group_size)
-        visible = torch.arange(length, device=self.device) <= positions[:, None]
-        with sdpa_kernel(_ATTENTION_KERNELS):
-            attended = functional.scaled_dot_product_attention(rows[None], keys, values, visible)[0]
-        return torch.unflatten(attended, 1, (-1, group_size)).transpose(0, 1).flatten(1)
-
-    def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
-        return residual + self._project(inputs, matrix)
-
-    def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
-        gate, up = self.norm_project(hidden, norm, gate_up).chunk(2, dim=1)
-        return functional.silu(gate) * up
-
-    def keep_logit_rows(self, rows: Tensor) -> Tensor:
-        return rows[self.upload(self._batch.logit_rows)]
-
-    def _project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
+    def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
         """Weights that have to be converted or moved are taken a block at a time."""
         if matrix.weight.dtype == inputs.dtype and matrix.weight.device == inputs.device:
             return functional.linear(inputs, matrix.weight, matrix.bias)
-        depth = inputs.shape[1]
-        block_rows = max(_WEIGHTS_AT_ONCE // depth, 1)
+        block_rows = max(_WEIGHTS_AT_ONCE // matrix.num_inputs, 1)
         products = []
-        for start in range(0, len(matrix.weight), block_rows):
-            weight = matrix.read(slice(start, start + block_rows), depth, inputs.dtype)
+        for start in range(0, matrix.num_outputs, block_rows):
+            weight = matrix.read(slice(start, start + block_rows), inputs.dtype)
             products.append(functional.linear(inputs, weight.to(inputs)))
         product = torch.cat(products, dim=1)
         return product if matrix.bias is None else product + matrix.bias
 
-    def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(rows.float(), weight.shape, eps=self.config.norm_eps).to(self.dtype) * weight
+    def norm_project(self, hidden: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
+        return self.project(self.norm(hidden, norm), matrix)
 
-    def _rotate(self, heads: Tensor) -> Tensor:
-        cos, sin = self.rotations[self._positions, None].chunk(2, dim=-1)
+    def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
+        return residual + self.project(inputs, matrix)
+
+    def norm_gate(self, hidden: Tensor, norm: Norm, gate_up: Matrix, activation: Activation) -> Tensor:
+        gates, ups = self.norm_project(hidden, norm, gate_up).chunk(2, dim=1)
+        return self.gate(gates, ups, activation)
+
+    def gate(self, gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+        if activation == SILU:
+            return functional.silu(gates) * ups
+        gates = gates.float().clamp(max=activation.limit)
+        shares = torch.sigmoid(gates * (activation.slope + activation.cubic * gates * gates))
+        if not activation.is_sigmoid_alone:
+            shares *= gates
+        return shares.to(self.dtype) * (ups.clamp(-activation.limit, activation.limit) + activation.up_offset)
+
+    def mix_experts(self, inputs: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        spec = experts.spec
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : spec.num_chosen]  # [tokens, chosen]
+        if spec.renormalises:
+            weights = scores.float().gather(1, chosen).softmax(1)
+        else:
+            weights = scores.float().softmax(1).gather(1, chosen)
+        if experts.scales is not None:
+            weights *= experts.scales[chosen]
+        outputs = inputs.new_empty(*chosen.shape, inputs.shape[1])
+        for expert in chosen.unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+            gates, ups = self.project(inputs[tokens], experts.gate_up[expert]).chunk(2, dim=1)
+            outputs[tokens, ranks] = self.project(self.gate(gates, ups, spec.mlp.activation), experts.down[expert])
+        return (outputs * weights[..., None]).sum(1).to(self.dtype)
+
+    def add(self, rows: Tensor, others: Tensor, factor: float) -> Tensor:
+        return rows.add(others, alpha=factor)
+
+    def scale(self, rows: Tensor, factor: float) -> Tensor:
+        return rows * factor
+
+    def cap(self, logits: Tensor, limit: float) -> Tensor:
+        return (logits.float() / limit).tanh_().mul_(limit)
+
+    def keep_logit_rows(self, rows: Tensor) -> Tensor:
+        return rows[self.upload(self._batch.logit_rows)]
+
+    # Attention
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        spec = attention.spec
+        queries = self._rotate_and_store(qkv, attention)
+        outputs = []
+        for pages, (first, stop) in zip(self._page_table, pairwise(self._batch.chunk_starts), strict=True):
+            visible = self._visible_range(slice(first, stop), spec)
+            first_page = visible.start // PAGE_SIZE
+            stored = self.pool.layers[attention.kv_layer][:, :, pages[first_page : pages_for(visible.stop)]]
+            stored = stored.flatten(2, 3)[:, :, visible.start - first_page * PAGE_SIZE :]  # [2, kv heads, slots, dim]
+            block_tokens = max(_SCORES_AT_ONCE // (spec.num_heads * len(visible)), 1)
+            for start in range(first, stop, block_tokens):
+                tokens = slice(start, min(start + block_tokens, stop))
+                seen = self._visible_range(tokens, spec)
+                kv = stored[:, :, seen.start - visible.start : seen.stop - visible.start]
+                outputs.append(self._attend_block(queries, tokens, kv, attention))
+        return torch.cat(outputs)
+
+    def _rotate_and_store(self, qkv: Tensor, attention: Attention) -> Tensor:
+        """Returns the queries, [tokens, heads, dim]."""
+
+        def normed(heads: Tensor, weight: Tensor | None) -> Tensor:
+            return heads if weight is None else self.norm(heads, Norm(weight, attention.norm_eps))
+
+        spec = attention.spec
+        rotations = self.rotations_of(spec)
+        heads = qkv.unflatten(1, (-1, spec.head_dim))  # [tokens, heads + 2 kv heads, dim]
+        if spec.kv_from is None:
+            keys, values = heads[:, spec.num_heads :].chunk(2, dim=1)
+            keys = self._rotate(normed(keys, attention.key_norm), rotations.keys)
+            slots = self.pool.layers[attention.kv_layer].flatten(2, 3)  # [2, kv heads, slots, dim]
+            slots[:, :, self._slots] = torch.stack([keys, normed(values, attention.value_norm)]).transpose(1, 2)
+        return self._rotate(normed(heads[:, : spec.num_heads], attention.query_norm), rotations.queries)
+
+    def _rotate(self, heads: Tensor, table: Tensor) -> Tensor:
+        cos, sin = table[self._positions, None].chunk(2, dim=-1)
         low, high = heads.float().chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(self.dtype)
+
+    def _visible_range(self, tokens: slice, spec: AttentionSpec) -> range:
+        """The positions that any of these tokens of one chunk sees."""
+        positions = self._batch.positions[tokens]
+        start = max(positions[0] + 1 - spec.window, 0) if spec.window else 0
+        return range(start, positions[-1] + 1)
+
+    def _attend_block(self, queries: Tensor, tokens: slice, kv: Tensor, attention: Attention) -> Tensor:
+        """Heads that share keys count as more rows of one head. Under a mask, torch would copy the keys for each."""
+        spec = attention.spec
+        keys, values = kv
+        rows = (
+            queries[tokens].unflatten(1, (-1, spec.group_size)).transpose(0, 1).flatten(1, 2)
+        )  # [kv heads, rows, dim]
+        seen = self._visible_range(tokens, spec)
+        positions = self._positions[tokens].repeat_interleave(spec.group_size)
+        distances = positions[:, None] - torch.arange(seen.start, seen.stop, device=self.device)
+        visible = (distances >= 0) & (distances < (spec.window or seen.stop))
+        if attention.sinks is None:
+            with sdpa_kernel(_ATTENTION_KERNELS):
+                attended = functional.scaled_dot_product_attention(
+                    rows[None], keys[None], values[None], visible, scale=spec.score_scale
+                )[0]
+        else:
+            scores = (rows @ keys.mT).float().mul_(spec.score_scale).masked_fill_(~visible, -math.inf)
+            sinks = attention.sinks.view(-1, spec.group_size).repeat(1, tokens.stop - tokens.start)
+            weights = torch.cat([scores, sinks[..., None]], dim=2).softmax(2)
+            attended = weights[..., :-1].to(self.dtype) @ values
+        return torch.unflatten(attended, 1, (-1, spec.group_size)).transpose(0, 1).flatten(1)

@@ -9,12 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from preheat_model.backends.base import Backend, Matrix
-from preheat_model.backends.quantization import quantize
+from preheat_model.backends.base import Backend
+from preheat_model.backends.operands import Matrix
+from preheat_model.backends.quantization import Quantization, quantize
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, pages_for
-from preheat_model.decoder import Decoder, Layer
-from preheat_model.weights import Weights
+from preheat_model.decoder import Decoder
+from preheat_model.layers import Layer
+from preheat_model.weights.base import Weights
 
 _NUM_SPREAD_POSITIONS = 56
 _EDGE_POSITIONS = (0, 1, 2, PAGE_SIZE - 1, PAGE_SIZE)
@@ -27,21 +29,21 @@ _LARGEST_ERROR = 1e30
 class _StreamingBackend(TorchBackend):
     """Leaves the weights as the checkpoint has them, so that the model is never in memory twice."""
 
-    def _load_weight(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.quantization == "int8":
+    def _load_weight(self, weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor | None]:
+        if quantization == "int8":
             return quantize(weight.to(self.device))
         return weight, None
 
-    def _project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
+    def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
         """In float32 even between 16-bit operations, as a GPU's products are. A CPU is far slower in 16 bits."""
-        return super()._project(inputs.float(), matrix).to(self.dtype)
+        return super().project(inputs.float(), matrix).to(self.dtype)
 
 
 class _StreamingDecoder(Decoder):
     """Reads each layer as the pass reaches it, and so is good for one pass."""
 
     def _load_layers(self) -> Iterable[Layer]:
-        return map(self._layer, range(self.config.num_layers))
+        return map(self._loader.layer, range(len(self.spec.layers)))
 
 
 class Deviation(NamedTuple):
@@ -60,7 +62,7 @@ class Probe:
         """Make it before the KV pool takes the device's memory."""
         self._backend = backend
         self._weights = weights
-        vocab_size = backend.config.vocab_size
+        vocab_size = backend.spec.vocab_size
         common = _COMMON_TOKENS if vocab_size >= _COMMON_TOKENS.stop else range(vocab_size)
         self.token_ids = np.random.default_rng(0).integers(common.start, common.stop, size=length)
         spread = np.linspace(0, length - 1, _NUM_SPREAD_POSITIONS).astype(int).tolist()
@@ -98,10 +100,10 @@ class Probe:
         return np.array(torch.stack(errors).tolist())
 
     def _plain_logits(self, dtype: torch.dtype) -> Tensor:
-        config = self._backend.config
+        spec = self._backend.spec
         length = len(self.token_ids)
-        plain = _StreamingBackend(config, self._backend.device, dtype, self._backend.quantization)
+        plain = _StreamingBackend(spec, self._backend.device, dtype, self._backend.quantization)
         plain.allocate(pages_for(length), length)
         whole = Batch.of([Chunk(0, length, range(pages_for(length)))])
         batch = replace(whole, logit_rows=np.array(self.positions))
-        return _StreamingDecoder(config, self._weights, plain).forward(batch, self.token_ids)
+        return _StreamingDecoder(spec, self._weights, plain).forward(batch, self.token_ids)

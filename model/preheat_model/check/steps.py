@@ -53,7 +53,7 @@ class StepCheck:
 
     def compare(self) -> Iterator[Comparison]:
         yield self._compare_prefill()
-        self._backend.copy_pages(list(zip(*self.copies, strict=True)))
+        self._backend.pool.copy_pages(list(zip(*self.copies, strict=True)))
         sizes = self._backend.step_sizes
         most_streams = min(self._backend.max_logit_rows, len(self.own_pages))
         counts = sorted({min(size, most_streams) for size in sizes})
@@ -113,15 +113,14 @@ class StepCheck:
             first = start // PAGE_SIZE
             own = list(islice(free_pages, pages_for(stop) - first))
             for index, page in enumerate(own, first):
-                self._backend.write_page(page, self.first_slots(stored[index], max(start - index * PAGE_SIZE, 0)))
+                self._backend.pool.write_page(page, self.first_slots(stored[index], max(start - index * PAGE_SIZE, 0)))
             chunks.append(Chunk(start, stop, [*stored[:first], *own]))
         return self._forward(chunks)
 
     def first_slots(self, page: int, num_slots: int) -> Tensor:
         """A copy of a page, in words, that is blank after so many slots."""
-        backend = self._backend
-        words = backend.read_page(page)
-        backend.blank_slots(words.view(backend.kv_dtype).view(backend.kv[:, :, :, 0].shape), num_slots)
+        words = self._backend.pool.read_page(page)
+        self._backend.pool.blank_slots(words, num_slots)
         return words
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:

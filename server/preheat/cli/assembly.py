@@ -28,7 +28,7 @@ from preheat.engine.messages import CacheConfig, WorkerConfig
 from preheat.errors import SettingsError, StorageError
 from preheat.files import read_text_file
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def reload_prices(settings: Settings, service: ChatService) -> None:
 
 def worker_config(settings: Settings) -> WorkerConfig:
     checkpoint = Checkpoint.fetch(settings.model, revision=settings.revision, with_weights=not settings.random_weights)
-    model = ModelConfig.parse(checkpoint.read_json("config.json"), settings.rope_scaling)
+    model = read_spec(checkpoint.read_json("config.json"), settings.rope_scaling, served_context=settings.max_context)
     if settings.max_context and settings.max_context > model.max_context:
         raise SettingsError(f"--max-context: this model reads at most {model.max_context} tokens. See --rope-scaling.")
     return WorkerConfig(

@@ -15,7 +15,7 @@ from preheat.cache.stores.catalog import TenantUse
 from preheat.cache.stores.folder import erase_stored, existing_folder
 from preheat.sizes import format_bytes
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
+from preheat_model.families.registry import read_spec
 
 
 def show_cache(database: Database, *, as_json: bool) -> None:
@@ -48,22 +48,16 @@ def clear_cache(database: Database, selection: Selection) -> None:
 
 def show_size(model: str, num_tokens: int | None, *, as_json: bool) -> None:
     raw = Checkpoint.fetch_any(model).read_json("config.json")
-    # Experts and quantized weights cannot be served, but they do not change the KV.
-    dense = {
-        "model_type": str(raw.get("model_type")).removesuffix("_moe"),
-        "architectures": None,
-        "quantization_config": None,
-    }
-    config = ModelConfig.parse(raw | dense)
-    per_token, num_tokens = config.kv_bytes_per_token(itemsize=2), num_tokens or config.max_context
+    spec = read_spec(raw | {"quantization_config": None})  # quantized weights do not change the KV
+    per_token = spec.kv_bytes_per_token(itemsize=2)
+    num_tokens = num_tokens or spec.max_context
+    storing = (layer.attention for layer in spec.layers if layer.attention.kv_width)
+    counts = Counter((attention.num_kv_heads, attention.head_dim) for attention in storing)
+    shapes = [{"layers": count, "kv_heads": heads, "head_size": size} for (heads, size), count in counts.most_common()]
     if as_json:
-        shape = {"layers": config.num_layers, "kv_heads": config.num_kv_heads, "head_size": config.head_dim}
-        print(
-            json.dumps(shape | {"bytes_per_token": per_token, "context": num_tokens, "bytes": per_token * num_tokens})
-        )
+        sizes = {"bytes_per_token": per_token, "context": num_tokens, "bytes": per_token * num_tokens}
+        print(json.dumps(shapes[0] | sizes | ({"other_layers": shapes[1:]} if shapes[1:] else {})))
         return
-    factors = (
-        f"{config.num_layers} layers x 2 (keys, values) x {config.num_kv_heads} heads x {config.head_dim} x 2 bytes"
-    )
-    print(f"{per_token:,} bytes a token: {factors}")
+    term = "{layers} layers x 2 (keys, values) x {kv_heads} heads x {head_size} x 2 bytes"
+    print(f"{per_token:,} bytes a token: {' + '.join(term.format(**shape) for shape in shapes)}")
     print(f"{format_bytes(per_token * num_tokens)} ({per_token * num_tokens:,} bytes) for {num_tokens:,} tokens")

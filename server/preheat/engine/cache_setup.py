@@ -45,14 +45,14 @@ def require_usable_sizes(config: CacheConfig, page_bytes: int) -> None:
 
 def count_pages(backend: Backend, pool_bytes: int | None, page_bytes: int) -> int:
     if pool_bytes is None:
-        pool_bytes = backend.free_bytes()
-        if not backend.has_own_memory:
+        pool_bytes = backend.memory.free_bytes()
+        if not backend.memory.is_dedicated:
             pool_bytes = min(pool_bytes, claim_memory(None))
         if pool_bytes < _MIN_PAGES * page_bytes:
             raise LoadError(f"Too little memory on {backend.device} is left for the cache. Use a smaller model.")
         return pool_bytes // page_bytes
-    require_memory(pool_bytes, backend.free_bytes(), f"on {backend.device} for --cache-device")
-    if not backend.has_own_memory:
+    require_memory(pool_bytes, backend.memory.free_bytes(), f"on {backend.device} for --cache-device")
+    if not backend.memory.is_dedicated:
         claim_memory(pool_bytes)
     return pool_bytes // page_bytes
 
@@ -63,12 +63,12 @@ def require_memory(needed: int, free: int, purpose: str) -> None:
 
 
 def open_cache(config: CacheConfig, backend: Backend, num_pages: int, model_key: bytes, post: Post) -> PrefixCache:
-    index, mover = PrefixIndex(model_key), KvMover(backend)
+    index, mover = PrefixIndex(model_key), KvMover(backend.pool)
     tiers: list[Tier] = []
     cache = PrefixCache(PagePool(num_pages, index), tiers, expiry_seconds=config.expiry_seconds)
 
     ram_bytes = config.ram_bytes or 0
-    if backend.has_own_memory:
+    if backend.memory.is_dedicated:
         ram_bytes = claim_memory(config.ram_bytes, num_gpus=count_nvidia_gpus())
     if ram_bytes >= mover.page_bytes:
         require_memory(ram_bytes, host.free_memory(), "for --cache-ram")

@@ -26,8 +26,11 @@ from preheat_model.check.probe import Probe
 from preheat_model.check.steps import Extent
 from preheat_model.decoder import Decoder
 from preheat_model.errors import MismatchError
+from preheat_model.fingerprint import fingerprint
 from preheat_model.sampling.grammar import GrammarCompiler
-from preheat_model.weights import RandomWeights, StoredWeights, Weights
+from preheat_model.weights.base import Weights
+from preheat_model.weights.random import RandomWeights
+from preheat_model.weights.stored import StoredWeights
 
 Tell = Callable[[Starting | Deadline | Comparison], None]
 
@@ -46,9 +49,11 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
     tell(Starting(backend.path, backend.uses_dependent_launch, backend.describe_stack(), backend.obstacles))
     bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
     require_usable_sizes(config.cache, bytes_per_token * PAGE_SIZE)
-    weights: Weights = RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint)
+    weights: Weights = (
+        RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint, model)
+    )
     weight_bytes = int(model.num_parameters * backend.bytes_per_weight)
-    require_memory(weight_bytes, backend.free_bytes(), f"on {backend.device} for the model's weights")
+    require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for the model's weights")
     with ThreadPoolExecutor(1) as background:
         weights_digest = background.submit(weights.digest)
         grammars = background.submit(GrammarCompiler, config.checkpoint, model.vocab_size)
@@ -105,7 +110,7 @@ def _require_agreement(comparisons: Iterator[Comparison], record: Path, tell: Te
 
 def model_key(backend: Backend, weights_digest: bytes) -> bytes:
     fields = {
-        "config": repr(backend.config),
+        "config": fingerprint(backend.spec),
         "quantization": backend.quantization,
         "dtype": str(backend.dtype),
         "kv_layout": f"{backend.kv_dtype} in pages of {PAGE_SIZE}",

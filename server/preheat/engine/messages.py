@@ -13,9 +13,9 @@ from preheat.cache.diagnosis import Evidence
 from preheat.cache.keys import Scope, Selection
 from preheat.cache.prefix_cache import WEEK_SECONDS
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ModelConfig
 from preheat_model.sampling.params import Logprobs, SamplingParams
 from preheat_model.sampling.token_filter import TokenFilter
+from preheat_model.spec import ModelSpec
 
 HEADER_BYTES = 8
 EXIT_SECONDS = 20
@@ -50,7 +50,7 @@ class CacheConfig:
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     checkpoint: Checkpoint
-    model: ModelConfig
+    model: ModelSpec
     max_context: int
     device: str = "auto"
     threads: int | None = None

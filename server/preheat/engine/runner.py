@@ -33,7 +33,10 @@ class Runner:
         decoder.backend.drawn = self.sampler.drawn
         self._compiler, self._masker = ThreadPoolExecutor(2, "grammar"), ThreadPoolExecutor(1, "masks")
         self._grammars_in_use = WeakValueDictionary[Hashable, Future[Matcher]]()
-        self.is_asynchronous, self.copy_pages = decoder.backend.is_asynchronous, decoder.backend.copy_pages
+        self.is_asynchronous = decoder.backend.is_asynchronous
+
+    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        self._decoder.backend.pool.copy_pages(copies)
 
     def run_costliest(self) -> None:
         """Run the step that takes the most memory."""
@@ -49,11 +52,9 @@ class Runner:
 
     def measure_memory(self, num_threads: int | None) -> MemoryLimit:
         backend = self._decoder.backend
-        config = backend.config
-        num_read = config.num_layers * config.layer_parameters + config.vocab_size * config.hidden_size
         with host_threads(num_threads):
             read_rate = measure_read_rate(backend.device, _MEASURED_BYTES)
-        return MemoryLimit(read_rate, int(num_read * backend.bytes_per_weight))
+        return MemoryLimit(read_rate, int(backend.spec.active_parameters * backend.bytes_per_weight))
 
     def compile_grammar(self, job: Job) -> Future[Matcher]:
         """Once for all of a scope's live jobs that have it."""

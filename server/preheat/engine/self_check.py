@@ -57,7 +57,7 @@ def compare_all(
     backend = decoder.backend
     steps = StepCheck(decoder, probe, extent, num_pages)
     yield from steps.compare()
-    mover = KvMover(backend)
+    mover = KvMover(backend.pool)
     room = 4 * mover.page_bytes + (1 << 20)
     yield _compare_trip(steps, backend, mover, RamStore(room, mover))
     # Without a temporary folder, the checksums of the disk cache's own pages still guard them.
@@ -86,14 +86,14 @@ def _compare_trip(steps: StepCheck, backend: Backend, mover: KvMover, store: Sto
         return True
 
     for page in targets:
-        backend.write_page(page, steps.first_slots(source, 0))
+        backend.pool.write_page(page, steps.first_slots(source, 0))
     torch.get_device_module(backend.device).synchronize()
     store.save(nodes, fetch)
     mover.begin_load()
     store.load(nodes, targets)
     is_intact = all(
         torch.equal(
-            backend.read_page(page).view(torch.uint8), steps.first_slots(source, node.num_tokens).view(torch.uint8)
+            backend.pool.read_page(page).view(torch.uint8), steps.first_slots(source, node.num_tokens).view(torch.uint8)
         )
         for node, page in zip(nodes, targets, strict=True)
     )

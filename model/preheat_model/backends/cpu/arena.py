@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from preheat_model.backends.base import lazy_zeros
+from preheat_model.backends.memory import lazy_zeros
 
 _CHUNK_BYTES, _CACHE_LINE = 1 << 28, 64
 

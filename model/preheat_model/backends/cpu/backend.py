@@ -1,4 +1,5 @@
 """Records the decoder's operations once, as instructions, and replays them for every batch."""
+from __future__ import annotations
 
 import platform
 from collections.abc import Callable, Sequence
@@ -10,7 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from preheat_model.backends.base import Backend, HeadNorms, Matrix, lazy_zeros
+from preheat_model.backends.base import Backend
+
+HeadNorms = Matrix = lazy_zeros = None
 from preheat_model.backends.cpu import attention, dense, dots, int8, packing, planning
 from preheat_model.backends.cpu.arena import Arena, return_freed_memory
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, CPU_NAME, announce_compiling
@@ -20,7 +23,7 @@ from preheat_model.backends.cpu.tiles import MAX_ROWS
 from preheat_model.backends.cpu.vectors import LANES
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Indices
-from preheat_model.config import ModelConfig
+from preheat_model.spec import ModelSpec
 
 _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
 
@@ -28,7 +31,7 @@ _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neo
 class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(self, config: ModelConfig, num_threads: int, quantization: Quantization = "none") -> None:
+    def __init__(self, config: ModelSpec, num_threads: int, quantization: Quantization = "none") -> None:
         super().__init__(config, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=torch.float16)
         torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and wait for a busy one
         self._num_threads = num_threads
@@ -40,7 +43,7 @@ class CpuBackend(Backend):
         self._crew: Crew | None = None
 
     @staticmethod
-    def obstacle(config: ModelConfig) -> str | None:
+    def obstacle(config: ModelSpec) -> str | None:
         """Why these kernels cannot run this model here, if they cannot."""
         if platform.machine() not in ("aarch64", "arm64") and not {"+avx2", "+fma", "+f16c"} <= CPU_FEATURES:
             return "the CPU kernels need AVX2 or 64-bit Arm"

@@ -17,7 +17,7 @@ from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Inputs
 from preheat_model.backends.cuda.planning import KEY_BLOCK, TileSize, max_parts
 from preheat_model.backends.cuda.rotation import load_turn, load_turned
 from preheat_model.batch import PAGE_SIZE
-from preheat_model.config import ModelConfig
+from preheat_model.spec import ModelSpec
 
 _PAGE_SIZE, _PIECE_FIELDS = tl.constexpr(PAGE_SIZE), tl.constexpr(PIECE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, since a row may see no key at all
@@ -215,7 +215,7 @@ def _merge_kernel(
 
 
 class PagedAttention:
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
         self._config, self._block_dim = config, max(16, triton.next_power_of_2(config.head_dim))
         self._scale = math.log2(math.e) / math.sqrt(config.head_dim)
         self._heads = (config.num_kv_heads, config.group_size, config.head_dim, self._block_dim)

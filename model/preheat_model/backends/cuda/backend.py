@@ -20,7 +20,7 @@ from preheat_model.backends.cuda.planning import NO_PLAN, Plan, max_parts, plan_
 from preheat_model.backends.cuda.prefill import DenseAttention, Run
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for
-from preheat_model.config import ModelConfig
+from preheat_model.spec import ModelSpec
 
 
 class CudaBackend(Backend):
@@ -33,7 +33,7 @@ class CudaBackend(Backend):
     graph_sizes: tuple[int, ...] = (1, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
     def __init__(
-        self, config: ModelConfig, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
+        self, config: ModelSpec, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
     ) -> None:
         super().__init__(config, device, dtype, quantization)
         self.recorder = Recorder()

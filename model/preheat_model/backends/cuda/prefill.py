@@ -20,8 +20,8 @@ from preheat_model.backends.cuda.attention import PagedAttention, load_kv
 from preheat_model.backends.cuda.inputs import Layout, Shape
 from preheat_model.backends.cuda.planning import plan_attention
 from preheat_model.batch import Batch, Chunk, pages_for
-from preheat_model.config import ModelConfig
 from preheat_model.errors import first_line
+from preheat_model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class DenseAttention:
     squares: tuple[int, ...] = (2048, 4096, 6144, 8192)
     """The last is the size of a block, and the first the height of a strip."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelSpec) -> None:
         self._config, self._block, self._strip = config, self.squares[-1], self.squares[0]
         self._square_seconds: dict[int, float] = {}
         self._strip_seconds = self._paged_seconds_per_score = 0.0

@@ -8,7 +8,7 @@ from preheat_model.backends.base import HeadNorms
 from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.inputs import Inputs
-from preheat_model.config import ModelConfig
+from preheat_model.spec import ModelSpec
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def _rotate_kernel(
 
 
 def rotate_and_store(
-    config: ModelConfig, qkv: Tensor, norms: HeadNorms | None, rotations: Tensor, inputs: Inputs, kv: Tensor
+    config: ModelSpec, qkv: Tensor, norms: HeadNorms | None, rotations: Tensor, inputs: Inputs, kv: Tensor
 ) -> Tensor:
     sizes = (config.num_heads, config.num_kv_heads, config.head_dim)
     queries = qkv.new_empty(len(qkv), config.num_heads * config.head_dim)

@@ -1,0 +1,39 @@
+"""gpt-oss: experts with biases, a window in every other layer, and a sink for each head."""
+
+from preheat_model.families.base import Family, module, parameter
+from preheat_model.families.config import Config
+from preheat_model.spec import Activation, ExpertsSpec, LayerSpec, ModelSpec
+
+
+def describe(config: Config) -> ModelSpec:
+    activation = Activation(slope=config["swiglu_alpha"], limit=config["swiglu_limit"], up_offset=1)
+    experts = ExpertsSpec(
+        mlp=config.mlp(activation=activation, bias=True),
+        num_experts=config["num_local_experts"],
+        num_chosen=config["num_experts_per_tok"],
+    )
+
+    def layer(index: int) -> LayerSpec:
+        attention = config.attention(window=config.window(index, index % 2 == 0), has_sinks=True)
+        return LayerSpec(attention=attention, experts=experts)
+
+    return config.model(layer)
+
+
+_DEFAULTS = {
+    "head_dim": 64, "attention_bias": True, "sliding_window": 128, "rope_theta": 150_000, "rms_norm_eps": 1e-5,
+    "swiglu_alpha": 1.702, "swiglu_limit": 7.0,
+}  # fmt: skip
+_SOURCES = {
+    "sinks": parameter("self_attn.sinks"),
+    "router": module("mlp.router"),
+    # The experts are stored as [inputs, outputs], and the outputs of the gate alternate with the up projection's.
+    "expert_gate_up": parameter(
+        "mlp.experts.gate_up_proj",
+        is_stacked=True,
+        change=lambda stored: stored.t().unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1),
+    ),
+    "expert_down": parameter("mlp.experts.down_proj", is_stacked=True, change=lambda stored: stored.t()),
+}
+
+FAMILIES = [Family(["gpt_oss"], ["GptOssForCausalLM"], describe, _DEFAULTS, _SOURCES)]

@@ -1,0 +1,28 @@
+"""What the decoder asks of a source of weights."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Role(NamedTuple):
+    """One of the decoder's tensors, by the name that the families' sources give it."""
+
+    name: str
+    layer: int | None = None
+    expert: int | None = None
+    is_bias: bool = False
+
+
+class Weights(Protocol):
+    @property
+    def has_head(self) -> bool:
+        """Whether a head is stored apart from the embedding."""
+
+    def read(self, role: Role, *shape: int) -> Tensor: ...
+
+    def require_all_read(self) -> None:
+        """A layer's tensor that nothing has read means that the model computes something that we do not."""
+
+    def digest(self) -> bytes:
+        """Changes whenever any weight does."""
