@@ -79,7 +79,7 @@ def main() -> None:
         ("default", choose_backend(config, options.device)),
         ("int8", choose_backend(config, options.device, quantize="int8")),
     ):
-        report(name, samples, logits_of(Decoder(config, StoredWeights(checkpoint), backend), samples))
+        report(name, samples, logits_of(Decoder(config, StoredWeights(checkpoint, config), backend), samples))
 
 
 if __name__ == "__main__":

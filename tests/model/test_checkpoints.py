@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.errors import LoadError
 from preheat_model.families.registry import read_spec
+from preheat_model.fingerprint import fingerprint
 from preheat_model.text.embeddings import EmbeddingTable
 from tests.model.test_decoder import assert_agrees
 from tests.support.checkpoints import TINY, random_model
@@ -57,7 +57,7 @@ def test_scaling_added_by_hand_keeps_theta(tmp_path):
 
 def test_the_trained_context_changes_the_cache_key_only_where_it_changes_the_arithmetic():
     def key(scaling, override=None, **fields):
-        return repr(read_spec(TINY | {"model_type": "llama", "rope_scaling": scaling} | fields, override))
+        return fingerprint(read_spec(TINY | {"model_type": "llama", "rope_scaling": scaling} | fields, override))
 
     on_top = {TRAINED: 256}
     for scaling in (None, {"rope_type": "linear", "factor": 2}):
@@ -73,9 +73,8 @@ def test_the_trained_context_changes_the_cache_key_only_where_it_changes_the_ari
         {"max_window_layers": 0, "sliding_window": 1024, "rope_scaling": YARN},
     ],
 )
-def test_a_window_that_hides_tokens_is_refused(fields):
-    with pytest.raises(LoadError, match="Sliding-window"):
-        read_spec(TINY | {"model_type": "qwen2"} | WINDOW | fields)
+def test_a_window_that_hides_tokens_is_kept(fields):
+    assert read_spec(TINY | {"model_type": "qwen2"} | WINDOW | fields).layers[-1].attention.window
 
 
 def test_a_tied_checkpoint_that_stores_only_its_head(tmp_path):

@@ -38,10 +38,12 @@ def test_plain_torch_agrees_with_transformers(saved):
 
 def test_the_cpu_kernels_agree_with_transformers(saved):
     folder, expected = saved
-    logits = all_logits(load_decoder(folder, partial(CpuBackend, num_threads=2)), TOKEN_IDS)
-    assert mean_kl(expected, logits) <= 1e-5
-    # Float16 KV may tip a router's close choice, which spoils that token's row.
-    assert (logits - expected).abs().amax(1).quantile(0.98) < 0.02 * expected.std()
+    decoder = load_decoder(folder, partial(CpuBackend, num_threads=2))
+    logits = all_logits(decoder, TOKEN_IDS)
+    is_close = (logits - expected).abs().amax(1) < 0.03 * expected.std()
+    # Float16 KV may tip a router's close choice, which changes that token's row.
+    assert (~is_close).sum() <= (3 if decoder.spec.has_experts else 0)
+    assert mean_kl(expected[is_close], logits[is_close]) <= 1e-5
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8"])

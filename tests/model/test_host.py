@@ -4,8 +4,9 @@ import pytest
 
 from preheat_model import host
 from preheat_model.checkpoint import Checkpoint
+from preheat_model.families.registry import read_spec
 from preheat_model.weights.stored import StoredWeights
-from tests.support.checkpoints import random_model
+from tests.support.checkpoints import TINY, random_model
 
 MIB = 1 << 20
 LAYOUTS = {
@@ -49,7 +50,9 @@ def test_the_weights_digest_follows_the_content(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name in "ab":
         random_model("llama").save_pretrained(tmp_path / name)
-    first, second = (StoredWeights(Checkpoint(tmp_path / name)) for name in "ab")
+    first, second = (
+        StoredWeights(Checkpoint(tmp_path / name), read_spec(TINY | {"model_type": "llama"})) for name in "ab"
+    )
     assert first.digest() == second.digest() == second.digest()
     file = tmp_path / "b/model.safetensors"
     before = file.stat()

@@ -30,6 +30,7 @@ _GEMMA4 = _ODD | {
     "hidden_size_per_layer_input": 0,
     "spread": 0.08,  # its scores have no scale, so larger weights would make attention all or nothing
 }
+_GROWING_QUERIES = {"original_max_position_embeddings": 64, "llama_4_scaling_beta": 0.3}
 _EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
 
 # By name: the model's type, and its config.
@@ -41,7 +42,7 @@ FAMILIES = {
     "mistral": ("mistral", _ODD | {"head_dim": 48, "sliding_window": 50}),
     "ministral3": (
         "ministral3",
-        {"head_dim": 16, "rope_parameters": YARN | {"original_max_position_embeddings": 64, "llama_4_scaling_beta": 0.3}},
+        {"head_dim": 16, "rope_parameters": YARN | _GROWING_QUERIES},
     ),
     "phi3": ("phi3", {"sliding_window": 200, "pad_token_id": 0}),
     "phi4 mini": (
@@ -55,7 +56,8 @@ FAMILIES = {
     ),
     "qwen3_moe with a dense layer": (
         "qwen3_moe",
-        {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+        {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+        | {"mlp_only_layers": [1]},
     ),
     "gemma3": (
         "gemma3_text",

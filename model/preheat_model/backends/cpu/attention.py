@@ -7,13 +7,9 @@ Both halves of a page are panels for `tiles`. Keys are [dim, 16 tokens]; values 
 A result is `dim` weighted sums, then the highest score and the total weight, padded to a whole vector.
 """
 
-import math
-
 import numpy as np
-from numba import float32
 
 from preheat_model.backends.cpu.compiling import inline, kernel
-from preheat_model.backends.cpu.dense import rms_norm
 from preheat_model.backends.cpu.program import Instruction, Model, Step, Tile, tile_of
 from preheat_model.backends.cpu.tiles import MAX_ROWS, panels_at_once, times_float16, times_paged
 from preheat_model.backends.cpu.vectors import (
@@ -33,12 +29,12 @@ from preheat_model.backends.cpu.vectors import (
     maximum,
     splat,
     store,
-    to_float16,
 )
 from preheat_model.batch import PAGE_SIZE
 
 BLOCK = 128
 TILE_ROWS = 96  # the most (token, query head) pairs in one task
+_NO_PEAK = -3e38  # of a block that lies before a query's window. Merging its empty result changes no bit.
 
 
 def result_size(head_dim: int) -> int:
@@ -50,47 +46,10 @@ def scratch_size(head_dim: int) -> int:
 
 
 @inline
-def _planes(op: Instruction, model: Model, head: int) -> tuple[Pointer, Pointer]:
+def kv_planes(op: Instruction, model: Model, head: int) -> tuple[Pointer, Pointer]:
     """Where one KV head's pages of keys and of values begin."""
-    plane = model.num_pages * PAGE_SIZE * model.head_dim
-    return halves(op.kv) + head * plane, halves(op.kv) + (model.num_kv_heads + head) * plane
-
-
-@inline
-def _rotate(source: Pointer, norm: int, rotation: Pointer, target: Pointer, scale: float, model: Model) -> None:
-    if norm:
-        rms_norm(source, floats(norm), source, model.head_dim, model.norm_eps)
-    half = model.head_dim // 2
-    for k in range(half):
-        low, high, cos, sin = source[k], source[half + k], rotation[k], rotation[half + k]
-        target[k] = (low * cos - high * sin) * scale
-        target[half + k] = (high * cos + low * sin) * scale
-
-
-@kernel
-def rotate_and_store(op: Instruction, model: Model, step: Step, task: int, scratch: Pointer) -> None:
-    """One token and one KV head. Queries come out as [kv heads, query rows, group, dim], scaled for exp2."""
-    head, token = divmod(task, step.num_tokens)
-    dim, group, num_kv_heads = model.head_dim, model.group_size, model.num_kv_heads
-    qkv = floats(op.source) + token * op.source_width
-    rotation = floats(model.rotations) + int64s(step.positions)[token] * dim
-    scale = float32(LOG2_E / math.sqrt(dim))
-    query = head * step.num_tokens + int64s(step.query_rows)[token]
-    for member in range(group):
-        target = floats(op.target) + (query * group + member) * dim
-        _rotate(qkv + (head * group + member) * dim, op.weights, rotation, target, scale, model)
-    key = qkv + (num_kv_heads * group + head) * dim
-    _rotate(key, op.extra, rotation, scratch, float32(1), model)
-
-    page, offset = divmod(int64s(step.slots)[token], PAGE_SIZE)
-    keys, values = _planes(op, model, head)
-    keys, values = keys + (page * PAGE_SIZE * dim + offset), values + (page * PAGE_SIZE * dim + offset * LANES)
-    value = key + num_kv_heads * dim
-    for k in range(dim):
-        keys[k * PAGE_SIZE] = to_float16(scratch[k])
-    for k in range(0, dim, LANES):
-        for lane in range(LANES):
-            values[k * PAGE_SIZE + lane] = to_float16(value[k + lane])
+    plane = model.num_pages * PAGE_SIZE * op.head_dim
+    return halves(op.kv) + head * plane, halves(op.kv) + (op.num_kv_heads + head) * plane
 
 
 @inline
@@ -99,10 +58,10 @@ def count_blocks(tile: Tile) -> int:
 
 
 @inline
-def _partial(model: Model, step: Step, tile: Tile, head: int, block: int) -> Pointer:
+def _partial(op: Instruction, model: Model, step: Step, tile: Tile, head: int, block: int) -> Pointer:
     """Results of pieces are [kv heads, blocks, split tokens, group]."""
     query = (head * step.num_blocks + block) * step.num_split_tokens + tile.query
-    return floats(model.partials) + query * model.group_size * (model.head_dim + LANES)
+    return floats(model.partials) + query * op.group_size * (op.head_dim + LANES)
 
 
 @inline
@@ -111,39 +70,58 @@ def count_attention_jobs(step: Step) -> int:
     return int(step.num_tiles - step.num_split_tiles + step.num_pieces)
 
 
+@inline
+def _first_block(op: Instruction, position: int) -> int:
+    """The earliest that a query at this position sees any of."""
+    return int(max(position + 1 - op.window, 0) // BLOCK) if op.window else 0
+
+
+@inline
+def _is_seen(op: Instruction, step: Step, piece: Tile) -> bool:
+    """A shared piece holds queries at many positions."""
+    for query in range(piece.query, piece.query + piece.num_tokens):
+        if _first_block(op, int64s(step.query_positions)[query]) <= piece.block:
+            return True
+    return False
+
+
 @kernel
 def attend(op: Instruction, model: Model, step: Step, task: int, scratch: Pointer) -> None:
     head, job = divmod(task, count_attention_jobs(step))
     tile = tile_of(step, step.num_split_tiles + job)
     if step.num_split_tiles + job >= step.num_tiles:
-        _attend_block(op, model, step, tile, head, tile.block, scratch, _partial(model, step, tile, head, tile.block))
+        if _is_seen(op, step, tile):
+            results = _partial(op, model, step, tile, head, tile.block)
+            _attend_block(op, model, step, tile, head, tile.block, scratch, results)
         return
     merged = scratch + MAX_ROWS * BLOCK
-    latest = merged + TILE_ROWS * (model.head_dim + LANES)
-    for block in range(count_blocks(tile)):
-        _attend_block(op, model, step, tile, head, block, scratch, latest if block else merged)
-        if block:
-            _merge(model, tile, block, merged, latest)
-    _write_output(op, model, tile, head, merged)
+    latest = merged + TILE_ROWS * (op.head_dim + LANES)
+    first = _first_block(op, tile.position)
+    for block in range(first, count_blocks(tile)):
+        _attend_block(op, model, step, tile, head, block, scratch, latest if block > first else merged)
+        if block > first:
+            _merge(op, tile, block, merged, latest)
+    _write_output(op, tile, head, merged)
 
 
 @kernel
 def merge_pieces(op: Instruction, model: Model, step: Step, task: int) -> None:
     head, index = divmod(task, step.num_split_tiles)
     tile = tile_of(step, index)
-    merged = _partial(model, step, tile, head, 0)
-    for block in range(1, count_blocks(tile)):
-        _merge(model, tile, block, merged, _partial(model, step, tile, head, block))
-    _write_output(op, model, tile, head, merged)
+    first = _first_block(op, tile.position)
+    merged = _partial(op, model, step, tile, head, first)
+    for block in range(first + 1, count_blocks(tile)):
+        _merge(op, tile, block, merged, _partial(op, model, step, tile, head, block))
+    _write_output(op, tile, head, merged)
 
 
 @kernel
 def _attend_block(
     op: Instruction, model: Model, step: Step, tile: Tile, head: int, block: int, scores: Pointer, results: Pointer
 ) -> None:
-    dim, group = model.head_dim, model.group_size
+    dim, group = op.head_dim, op.group_size
     page_size, stride = PAGE_SIZE * dim, dim + LANES
-    keys, values = _planes(op, model, head)
+    keys, values = kv_planes(op, model, head)
     pages = int32s(tile.pages) + block * (BLOCK // PAGE_SIZE)
     queries = floats(op.source) + (head * step.num_tokens + tile.query) * group * dim
     num_rows, position = tile.num_tokens * group, tile.position - block * BLOCK
@@ -160,7 +138,11 @@ def _attend_block(
             times_float16(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, LANES)
         for member in range(rows):
             visible = min(position + (row + member) // group + 1, BLOCK)
-            _weigh(scores + member * BLOCK, visible, length, results + ((row + member) * stride + dim))
+            hidden = 0
+            if op.window:
+                own_position = int64s(step.query_positions)[tile.query + (row + member) // group]
+                hidden = min(own_position + 1 - op.window - block * BLOCK, BLOCK)
+            _weigh(scores + member * BLOCK, hidden, visible, length, results + ((row + member) * stride + dim))
         ahead = keys + (pages[num_pages - 1] + 1) * page_size  # pages mostly follow one another
         for k in range(0, dim, width * LANES):
             count, panel, target = min(width, (dim - k) // LANES), values + k * PAGE_SIZE, results + (row * stride + k)
@@ -171,14 +153,17 @@ def _attend_block(
 
 
 @inline
-def _weigh(scores: Pointer, visible: int, length: int, summary: Pointer) -> None:
-    """Turn scores into weights, zero from `visible` to `length`, and note their peak and total."""
+def _weigh(scores: Pointer, hidden: int, visible: int, length: int, summary: Pointer) -> None:
+    """Turn scores into weights, zero before `hidden` and from `visible` on, and note their peak and total."""
+    for k in range(hidden):
+        scores[k] = -np.inf
     for k in range(visible - visible % LANES, length, LANES):
         store(scores + k, keep_first(load(scores + k), visible - k, -np.inf))
     peaks = load(scores)
     for k in range(LANES, length, LANES):
         peaks = maximum(peaks, load(scores + k))
-    peak, totals = lane_max(peaks), splat(0)
+    peak = lane_max(maximum(splat(_NO_PEAK), peaks))
+    totals = splat(0)
     for k in range(0, length, LANES):
         weights = exp2(load(scores + k) - splat(peak))
         store(scores + k, weights)
@@ -187,8 +172,8 @@ def _weigh(scores: Pointer, visible: int, length: int, summary: Pointer) -> None
 
 
 @kernel
-def _merge(model: Model, tile: Tile, block: int, merged: Pointer, latest: Pointer) -> None:
-    dim, group = model.head_dim, model.group_size
+def _merge(op: Instruction, tile: Tile, block: int, merged: Pointer, latest: Pointer) -> None:
+    dim, group = op.head_dim, op.group_size
     for row in range(max(block * BLOCK - tile.position, 0) * group, tile.num_tokens * group):
         old, new = merged + row * (dim + LANES), latest + row * (dim + LANES)
         peak = max(old[dim], new[dim])
@@ -199,10 +184,14 @@ def _merge(model: Model, tile: Tile, block: int, merged: Pointer, latest: Pointe
 
 
 @kernel
-def _write_output(op: Instruction, model: Model, tile: Tile, head: int, merged: Pointer) -> None:
-    dim, group, token = model.head_dim, model.group_size, tile.token
+def _write_output(op: Instruction, tile: Tile, head: int, merged: Pointer) -> None:
+    dim, group, token = op.head_dim, op.group_size, tile.token
     for row in range(tile.num_tokens * group):
         result = merged + row * (dim + LANES)
         target = floats(op.target) + ((token + row // group) * op.target_width + (head * group + row % group) * dim)
+        total = splat(result[dim + 1])
+        if op.sinks:
+            sink = floats(op.sinks)[head * group + row % group] * LOG2_E
+            total = total + exp2(splat(min(sink - result[dim], 126)))
         for k in range(0, dim, LANES):
-            store(target + k, load(result + k) / splat(result[dim + 1]))
+            store(target + k, load(result + k) / total)

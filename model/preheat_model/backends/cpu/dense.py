@@ -8,28 +8,23 @@ import math
 
 import numpy as np
 
-from preheat_model.backends.cpu import exact, int8
+from preheat_model.backends.cpu import exact, experts, int8
 from preheat_model.backends.cpu.compiling import inline, kernel
+from preheat_model.backends.cpu.elementwise import activate
 from preheat_model.backends.cpu.packing import STRIP
-from preheat_model.backends.cpu.program import Instruction, Model, Op, Step
+from preheat_model.backends.cpu.program import ROW_BLOCK, Instruction, Op, Step, matrix_of
 from preheat_model.backends.cpu.vectors import (
     LANES,
-    LOG2_E,
     Pointer,
-    Vector,
-    exp2,
     floats,
     fma,
     halves,
     int64s,
     lane_sum,
     load,
-    maximum,
     splat,
     store,
 )
-
-ROW_BLOCK = 96  # the tokens of one task: their inputs stay in the cache while the strips pass
 
 
 def scratch_size(depth: int) -> int:
@@ -38,10 +33,10 @@ def scratch_size(depth: int) -> int:
 
 
 @kernel
-def embed(op: Instruction, model: Model, step: Step, row: int, scratch: Pointer) -> None:
+def embed(op: Instruction, step: Step, row: int, scratch: Pointer) -> None:
     """Reads one output's weights from a matrix, so a tied head needs no second copy."""
     token_id, target = int64s(step.token_ids)[row], floats(op.target) + row * op.target_width
-    if model.is_int8:
+    if op.is_int8:
         int8.read_output(op, token_id, target)
     else:
         exact.read_output(op, token_id, target, scratch)
@@ -68,18 +63,18 @@ def rms_norm(source: Pointer, weight: Pointer, target: Pointer, size: int, eps: 
 
 
 @kernel
-def norm(op: Instruction, model: Model, row: int) -> None:
+def norm(op: Instruction, row: int) -> None:
     source, target = floats(op.source) + row * op.source_width, floats(op.target) + row * op.target_width
-    rms_norm(source, floats(op.weights), target, model.hidden_size, model.norm_eps)
+    rms_norm(source, floats(op.weights), target, op.size, op.eps)
 
 
 @kernel
-def round_inputs(op: Instruction, model: Model, row: int, scratch: Pointer) -> None:
+def round_inputs(op: Instruction, row: int, scratch: Pointer) -> None:
     """For an int8 projection, after a norm if the instruction has one."""
     source, size = floats(op.source) + row * op.source_width, op.source_width
     if op.weights:
-        rms_norm(source, floats(op.weights), scratch, model.hidden_size, model.norm_eps)
-        source, size = scratch, model.hidden_size
+        rms_norm(source, floats(op.weights), scratch, op.size, op.eps)
+        source, size = scratch, op.size
     int8.round_inputs(source, size, floats(op.target) + row * op.target_width, op.target_width)
 
 
@@ -90,38 +85,40 @@ def _count_strips(op: Instruction) -> int:
 
 @inline
 def count_projection_tasks(op: Instruction, num_rows: int) -> int:
-    return int(_count_strips(op) * -(-num_rows // ROW_BLOCK))
+    num_blocks = experts.count_possible_groups(op, num_rows) if op.matrices else -(-num_rows // ROW_BLOCK)
+    return int(_count_strips(op) * num_blocks)
 
 
 @kernel
-def project(op: Instruction, model: Model, num_rows: int, task: int, sums: Pointer) -> None:
+def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
     block, strip = divmod(task, _count_strips(op))
-    num_blocks = -(-num_rows // ROW_BLOCK)
-    first_row = num_rows * block // num_blocks
-    num_rows = num_rows * (block + 1) // num_blocks - first_row
-    inputs = floats(op.source) + first_row * op.source_width
-    if model.is_int8:
-        int8.multiply(op, inputs, num_rows, strip, sums)
+    if op.matrices:
+        expert, first_row, count = experts.group_at(op, block)
+        matrix = matrix_of(op, expert)
     else:
-        exact.multiply(op, inputs, num_rows, strip, sums, halves(sums + ROW_BLOCK * STRIP))
+        num_blocks = -(-num_rows // ROW_BLOCK)
+        first_row = num_rows * block // num_blocks
+        count = num_rows * (block + 1) // num_blocks - first_row
+        matrix = op
+    if count == 0:
+        return
+    inputs = floats(op.source) + first_row * op.source_width
+    if matrix.is_int8:
+        int8.multiply(matrix, inputs, count, strip, sums)
+    else:
+        exact.multiply(matrix, inputs, count, strip, sums, halves(sums + ROW_BLOCK * STRIP))
 
-    for row in range(num_rows):
+    for row in range(count):
         first, second = load(sums + row * STRIP), load(sums + (row * STRIP + LANES))
-        if op.extra:
-            bias = floats(op.extra) + strip * STRIP
+        if matrix.bias:
+            bias = floats(matrix.bias) + strip * STRIP
             first, second = first + load(bias), second + load(bias + LANES)
         target = floats(op.target) + (first_row + row) * op.target_width
         if op.op == Op.PROJECT_GATED:
-            store(target + strip * LANES, _silu(first) * second)
+            store(target + strip * LANES, activate(op, first, second))
             continue
         target = target + strip * STRIP
         if op.op == Op.PROJECT_ADD:
             first, second = first + load(target), second + load(target + LANES)
         store(target, first)
         store(target + LANES, second)
-
-
-@inline
-def _silu(x: Vector) -> Vector:
-    power = maximum(splat(-126), x * splat(LOG2_E))
-    return x / (splat(1) + exp2(splat(0) - power))

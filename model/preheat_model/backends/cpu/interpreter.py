@@ -5,7 +5,7 @@ one stream, and then from the shares of the others. Threads wait for tasks, neve
 thread that starts late or loses its core holds up no more than the task in its hands.
 """
 
-from preheat_model.backends.cpu import attention, dense
+from preheat_model.backends.cpu import attention, dense, elementwise, experts, rotation
 from preheat_model.backends.cpu.compiling import entry_point, inline, kernel
 from preheat_model.backends.cpu.program import (
     DEPARTURES,
@@ -25,36 +25,48 @@ _SPINS, _YIELDS = 4000, 300
 
 
 @inline
-def _count_tasks(op: Instruction, model: Model, step: Step, num_rows: int) -> int:
+def _count_tasks(op: Instruction, step: Step, num_rows: int) -> int:
+    if op.op in (Op.PROJECT, Op.PROJECT_ADD, Op.PROJECT_GATED):
+        return int(dense.count_projection_tasks(op, num_rows))
     if op.op == Op.ROTATE:
-        return int(num_rows * model.num_kv_heads)
+        return int(num_rows * op.num_kv_heads)
     if op.op == Op.ATTEND:
-        return int(attention.count_attention_jobs(step) * model.num_kv_heads)
+        return int(attention.count_attention_jobs(step) * op.num_kv_heads)
     if op.op == Op.MERGE:
-        return int(step.num_split_tiles * model.num_kv_heads)
-    if op.op in (Op.EMBED, Op.NORM, Op.ROUND, Op.SELECT):
-        return num_rows
-    return int(dense.count_projection_tasks(op, num_rows))
+        return int(step.num_split_tiles * op.num_kv_heads)
+    if op.op == Op.ROUND:
+        return int(num_rows * op.rows_per_token)
+    return 1 if op.op == Op.SORT else num_rows
 
 
 @kernel
 def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: int, scratch: Pointer) -> None:
-    if op.op == Op.EMBED:
-        dense.embed(op, model, step, task, scratch)
+    if op.op in (Op.PROJECT, Op.PROJECT_ADD, Op.PROJECT_GATED):
+        dense.project(op, num_rows, task, scratch)
+    elif op.op == Op.EMBED:
+        dense.embed(op, step, task, scratch)
     elif op.op == Op.NORM:
-        dense.norm(op, model, task)
+        dense.norm(op, task)
     elif op.op == Op.ROUND:
-        dense.round_inputs(op, model, task, scratch)
+        dense.round_inputs(op, task, scratch)
     elif op.op == Op.SELECT:
         dense.select(op, step, task)
     elif op.op == Op.ROTATE:
-        attention.rotate_and_store(op, model, step, task, scratch)
+        rotation.rotate_and_store(op, model, step, task, scratch)
     elif op.op == Op.ATTEND:
         attention.attend(op, model, step, task, scratch)
     elif op.op == Op.MERGE:
         attention.merge_pieces(op, model, step, task)
+    elif op.op == Op.CHOOSE:
+        experts.choose(op, task, scratch)
+    elif op.op == Op.SORT:
+        experts.sort_slots(op, num_rows, scratch)
+    elif op.op == Op.SCATTER:
+        experts.scatter(op, num_rows, task)
+    elif op.op == Op.MIX:
+        experts.mix(op, num_rows, task)
     else:
-        dense.project(op, model, num_rows, task, scratch)
+        elementwise.compute_row(op, task)
 
 
 @entry_point
@@ -86,7 +98,7 @@ def _interpret(model: Model, step: Step, thread: int) -> None:
     for index in range(model.program_length):
         op = instruction_of(model, index)
         num_rows = step.num_logit_rows if op.on_logit_rows else step.num_tokens
-        num_tasks = _count_tasks(op, model, step, num_rows)
+        num_tasks = _count_tasks(op, step, num_rows)
         column = int64s(step.counters) + index
         finished = column + num_threads * model.program_length
         for turn in range(num_threads):

@@ -55,14 +55,15 @@ def plan(
         num_tiles += -(-(chunk_starts[chunk + 1] - chunk_starts[chunk]) // tile_tokens)
     num_blocks = -(-page_table.shape[1] * PAGE_SIZE // BLOCK)
     counter_bytes = 8 * (model.num_threads + 1) * model.program_length
-    size = _STEP_BYTES + counter_bytes + 8 * num_tokens + TILE_BYTES * num_tiles * (1 + num_blocks)
+    size = _STEP_BYTES + counter_bytes + 2 * 8 * num_tokens + TILE_BYTES * num_tiles * (1 + num_blocks)
     memory = np.zeros(size // 8, np.int64)
     address = np.int64(memory.ctypes.data)
 
     step = step_at(address)
     step.counters = address + _STEP_BYTES
     step.query_rows = step.counters + counter_bytes
-    step.tiles = step.query_rows + 8 * num_tokens
+    step.query_positions = step.query_rows + 8 * num_tokens
+    step.tiles = step.query_positions + 8 * num_tokens
     step.num_tokens, step.num_logit_rows, step.num_blocks = num_tokens, len(logit_rows), num_blocks
     step.token_ids, step.positions, step.slots = token_ids.ctypes.data, positions.ctypes.data, slots.ctypes.data
     step.logit_rows = logit_rows.ctypes.data
@@ -127,6 +128,7 @@ def _place_queries(step: Step) -> None:
         tile.query = query
         for token in range(tile.token, tile.token + tile.num_tokens):
             int64s(step.query_rows)[token] = query
+            int64s(step.query_positions)[query] = int64s(step.positions)[token]
             query += 1
 
 

@@ -21,28 +21,49 @@ class Op(IntEnum):
     MERGE = 7
     SELECT = 8
     ROUND = 9
+    ADD = 10
+    SCALE = 11
+    GATE = 12
+    CAP = 13
+    CHOOSE = 14
+    SORT = 15
+    SCATTER = 16
+    MIX = 17
+
+
+ROW_BLOCK = 96  # the tokens of one projection's task: their inputs stay in the cache while the strips pass
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in integers.split()] + [(name, np.float64) for name in floats.split()])
 
 
-# `source` is [rows, source_width] and `target` is [rows, target_width], both counted in float32.
-# `extra` is a projection's bias, or the key norm where `weights` is the query norm. Zero means none.
-# `scales` and `plane_stride` belong to a matrix: see `packing` and `int8`.
-INSTRUCTION = _record("op on_logit_rows source source_width target target_width weights extra kv scales plane_stride")
+# An address of zero means none. `source` is [rows, source_width], counted in float32, and likewise `other` and
+# `target`. `size` is the part of a row that is not padding.
+INSTRUCTION = _record(
+    "op on_logit_rows source source_width target target_width "
+    # A matrix (see `packing` and `int8`), or a norm's weights. Experts have a record each, at `matrices`.
+    "weights bias scales plane_stride is_int8 matrices size rows_per_token other other_width "
+    # Attention. A layer that stores no KV has no rotations for its keys.
+    "kv num_kv_heads group_size head_dim window sinks query_norm key_norm value_norm "
+    "query_rotations key_rotations rotation_stride "
+    # Routing: see `experts`.
+    "groups num_experts num_chosen renormalises is_sigmoid_alone",
+    # All but the first two are an `Activation`, whose limit is zero if it has none.
+    "eps factor slope cubic limit up_offset",
+)
 
-# What stays the same from step to step.
+# What stays the same from step to step. One plan of tiles serves all layers, so it goes by the fewest KV heads and
+# the largest group that any has.
 MODEL = _record(
-    "num_kv_heads group_size head_dim hidden_size vocab_size num_pages rotations partials scratch scratch_size "
-    "max_context max_step_tokens max_logit_rows max_split_tokens num_threads program program_length is_int8",
-    "norm_eps",
+    "num_kv_heads group_size vocab_size num_pages partials scratch scratch_size "
+    "max_context max_step_tokens max_logit_rows max_split_tokens num_threads program program_length"
 )
 
 # The arrays of a `Batch`, and what `planning` adds. `departures` counts the helpers that are done with the step.
 STEP = _record(
     "departures num_tokens num_logit_rows token_ids positions slots logit_rows counters "
-    "query_rows tiles num_tiles num_split_tiles num_split_tokens num_pieces num_blocks"
+    "query_rows query_positions tiles num_tiles num_split_tiles num_split_tokens num_pieces num_blocks"
 )
 DEPARTURES = 0  # its index among the fields
 
@@ -64,6 +85,11 @@ _INSTRUCTION_BYTES, TILE_BYTES = INSTRUCTION.itemsize, TILE.itemsize
 @inline
 def instruction_of(model: Model, index: int) -> Instruction:
     return _instruction_at(model.program + index * _INSTRUCTION_BYTES)
+
+
+@inline
+def matrix_of(op: Instruction, expert: int) -> Instruction:
+    return _instruction_at(op.matrices + expert * _INSTRUCTION_BYTES)
 
 
 @inline

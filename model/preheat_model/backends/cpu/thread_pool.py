@@ -15,30 +15,30 @@ from preheat_model.backends.cpu.program import DEPARTURES
 from preheat_model.batch import Batch, Indices
 
 
-class Crew:
+class ThreadPool:
     def __init__(self, model: NDArray[Any], pointees: object) -> None:
         """`model` is a `MODEL`, and `pointees` is memory that it points to and that nothing else keeps alive."""
         self._steps: deque[Indices] = deque()  # each stays until the last helper has left it
         self._model, self._memory = model.ctypes.data, (model, pointees, self._steps)
         pipes = [os.pipe() for _ in range(1, int(model["num_threads"][0]))]
-        self._bells = np.array([bell for _, bell in pipes], np.int64)
-        for thread, (pipe, bell) in enumerate(pipes, 1):
+        self._write_ends = np.array([write_end for _, write_end in pipes], np.int64)
+        for thread, (pipe, write_end) in enumerate(pipes, 1):
             arguments = (self._model, thread, pipe, self._memory)
             threading.Thread(target=_help, args=arguments, name=f"kernel-{thread}", daemon=True).start()
-            weakref.finalize(self, os.close, bell).atexit = False
+            weakref.finalize(self, os.close, write_end).atexit = False
 
     def run(self, batch: Batch, token_ids: Indices) -> None:
         ids = np.ascontiguousarray(token_ids, np.int64)
         arrays = (batch.positions, batch.slots, batch.chunk_starts, batch.page_table, batch.logit_rows)
         memory, step = plan(self._model, ids, *arrays)
         steps = self._steps
-        while steps and steps[0][DEPARTURES] == len(self._bells):
+        while steps and steps[0][DEPARTURES] == len(self._write_ends):
             steps.popleft()
         steps.append(memory)
-        work(self._model, 0, step, self._bells)
+        work(self._model, 0, step, self._write_ends)
 
 
 def _help(model: int, thread: int, pipe: int, _memory: object) -> None:
-    """Ends once its crew is gone. It may be late for a step even then, so it holds on to the memory."""
+    """Ends once its pool is gone. It may be late for a step even then, so it holds on to the memory."""
     work(model, thread, 0, np.array([pipe], np.int64))
     os.close(pipe)
