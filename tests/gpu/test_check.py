@@ -42,7 +42,7 @@ def test_the_steps_pass_and_replay_graphs_of_every_size(decoder, folder):
         for layout, replay in backend._graphs
     ]
     extent = Extent.fitting(backend, NUM_PAGES, CONTEXT)
-    probe = Probe(backend, StoredWeights(Checkpoint(folder)), extent.num_tokens)
+    probe = Probe(backend, StoredWeights(Checkpoint(folder), backend.spec), extent.num_tokens)
     comparisons = list(StepCheck(decoder, probe, extent, NUM_PAGES).compare())
     assert [each.passed for each in comparisons] == [True] * 4, comparisons
     assert replayed == {layout.shape for layout, _ in backend._graphs}

@@ -9,9 +9,11 @@ import torch
 
 from preheat_model.backends.cuda import fused, gpu
 from preheat_model.backends.cuda.backend import CudaBackend
+from preheat_model.backends.operands import Norm
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.families.registry import read_spec
+from preheat_model.spec import SILU
 from tests.support.checkpoints import TINY, load_decoder, run
 from tests.support.steps import expected_logits, random_sequences, reference, run_interleaved, shaped_folder  # noqa: F401
 
@@ -49,7 +51,7 @@ def test_a_matrix_of_few_rows_is_cut_along_its_depth(device, monkeypatch, quanti
     matrix = plain.load_matrix(torch.randn(60, 1700) / 40, torch.randn(60))
     if is_gated:
         found = fused.project(inputs, fused.Projection(matrix, norm, config.norm_eps, is_gated=True))
-        expected = plain.norm_gate(inputs, norm, matrix)
+        expected = plain.norm_gate(inputs, Norm(norm, config.norm_eps), matrix, SILU)
     else:
         found = fused.project(inputs, fused.Projection(matrix, residual=residual))
         expected = plain.project_add(inputs, matrix, residual)

@@ -85,10 +85,12 @@ def pretend_driver(card, loaded):
 
 
 class NoWeights:
-    def __contains__(self, name):
-        return False
+    has_head = False
 
-    def read(self, name, *shape):
+    def require_all_read(self):
+        pass
+
+    def read(self, role, *shape):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 

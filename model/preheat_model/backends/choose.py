@@ -83,7 +83,7 @@ def _cuda_backend(spec: ModelSpec, device: torch.device, quantization: Quantizat
     except ImportError as error:
         cure = "Install the version of it that torch asks for"
         raise _NoKernelsError(f"the CUDA kernels need Triton 3.6 or later ({first_line(error)}). {cure}") from None
-    if obstacle := gpu.start_triton():
+    if obstacle := CudaBackend.obstacle(spec) or gpu.start_triton():
         raise _NoKernelsError(obstacle)
     launch_obstacle = gpu.dependent_launch_obstacle() if dependent_launch else None
     gpu.allow_dependent_launch(dependent_launch and not launch_obstacle)

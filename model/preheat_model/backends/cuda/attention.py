@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from preheat_model.backends.base import HeadNorms
 from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Inputs
 from preheat_model.backends.cuda.planning import KEY_BLOCK, TileSize, max_parts
 from preheat_model.backends.cuda.rotation import load_turn, load_turned
+from preheat_model.backends.operands import Attention
 from preheat_model.batch import PAGE_SIZE
-from preheat_model.spec import ModelSpec
+from preheat_model.spec import AttentionSpec
 
 _PAGE_SIZE, _PIECE_FIELDS = tl.constexpr(PAGE_SIZE), tl.constexpr(PIECE_FIELDS)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, since a row may see no key at all
@@ -215,18 +215,18 @@ def _merge_kernel(
 
 
 class PagedAttention:
-    def __init__(self, config: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
-        self._config, self._block_dim = config, max(16, triton.next_power_of_2(config.head_dim))
-        self._scale = math.log2(math.e) / math.sqrt(config.head_dim)
-        self._heads = (config.num_kv_heads, config.group_size, config.head_dim, self._block_dim)
+    def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> None:
+        self._spec, self._block_dim = spec, max(16, triton.next_power_of_2(spec.head_dim))
+        self._scale = math.log2(math.e) / math.sqrt(spec.head_dim)
+        self._heads = (spec.num_kv_heads, spec.group_size, spec.head_dim, self._block_dim)
         self._row_bytes = self._block_dim * dtype.itemsize
 
-        processors, least_rows = gpu.current().num_processors, triton.next_power_of_2(config.group_size)
+        processors, least_rows = gpu.current().num_processors, triton.next_power_of_2(spec.group_size)
         self._rows = (max(16, least_rows), max(128, least_rows))
-        waves = (max(1, count * processors // config.num_kv_heads) for count in (2, 1))
-        self.tile_sizes = [TileSize(rows // config.group_size, n) for rows, n in zip(self._rows, waves, strict=True)]
-        self._parts = torch.zeros(max_parts(self.tile_sizes), config.num_heads, config.head_dim + 4, device=device)
-        self._num_splits = min(self.tile_sizes[0].wave, _MERGED_PARTS * max(1, 8 // config.num_kv_heads))
+        waves = (max(1, count * processors // spec.num_kv_heads) for count in (2, 1))
+        self.tile_sizes = [TileSize(rows // spec.group_size, n) for rows, n in zip(self._rows, waves, strict=True)]
+        self._parts = torch.zeros(max_parts(self.tile_sizes), spec.num_heads, spec.head_dim + 4, device=device)
+        self._num_splits = min(self.tile_sizes[0].wave, _MERGED_PARTS * max(1, 8 // spec.num_kv_heads))
         self._every_split = torch.arange(self._num_splits, dtype=torch.int32, device=device)
         self._split_ends = self._every_split.new_tensor([0, self._num_splits])
 
@@ -235,27 +235,28 @@ class PagedAttention:
         for pieces, rows, warps, stages in ((inputs.large_pieces, large, 8, 5), (inputs.small_pieces, small, 4, 3)):
             if len(pieces):
                 gpu.launch(
-                    _attend_kernel, (self._config.num_kv_heads, len(pieces) // PIECE_FIELDS),
+                    _attend_kernel, (self._spec.num_kv_heads, len(pieces) // PIECE_FIELDS),
                     queries, kv, pieces, inputs.positions, inputs.lists, self._parts, out, kv.shape[2], self._scale,
                     *self._heads, rows, KEY_BLOCK, num_warps=warps, num_stages=self._stages(rows, KEY_BLOCK, stages),
                 )  # fmt: skip
         return self._merge(inputs.part_ends, inputs.lists, out)
 
     def rotate_and_attend_one(
-        self, qkv: Tensor, norms: HeadNorms | None, rotations: Tensor, kv: Tensor, inputs: Inputs
+        self, qkv: Tensor, attention: Attention, rotations: Tensor, kv: Tensor, inputs: Inputs
     ) -> Tensor:
-        config, rows = self._config, self._rows[0]
+        spec, rows = self._spec, self._rows[0]
         gpu.launch(
-            _attend_one_kernel, (config.num_kv_heads, self._num_splits),
-            qkv, *(norms or (None, None)), rotations, inputs.positions, inputs.slots, inputs.lists, kv, self._parts,
-            config.norm_eps, kv.shape[2], self._scale, *self._heads, rows, _ONE_TOKEN_KEYS,
+            _attend_one_kernel, (spec.num_kv_heads, self._num_splits),
+            qkv, attention.query_norm, attention.key_norm, rotations,
+            inputs.positions, inputs.slots, inputs.lists, kv, self._parts,
+            attention.norm_eps, kv.shape[2], self._scale, *self._heads, rows, _ONE_TOKEN_KEYS,
             num_stages=self._stages(rows, _ONE_TOKEN_KEYS, 3),
         )  # fmt: skip
-        return self._merge(self._split_ends, self._every_split, qkv.new_empty(1, config.num_heads * config.head_dim))
+        return self._merge(self._split_ends, self._every_split, qkv.new_empty(1, spec.num_heads * spec.head_dim))
 
     def _merge(self, part_ends: Tensor, lists: Tensor, out: Tensor) -> Tensor:
         if num_merged := len(part_ends) - 1:
-            heads, dim = self._config.num_heads, self._config.head_dim
+            heads, dim = self._spec.num_heads, self._spec.head_dim
             operands = (self._parts, part_ends, lists, out, heads, dim, self._block_dim, _MERGED_PARTS)
             gpu.launch(_merge_kernel, (heads, num_merged), *operands, num_stages=1)
         return out

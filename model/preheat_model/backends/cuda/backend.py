@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 from tqdm import tqdm
 
-from preheat_model.backends.base import Backend, HeadNorms, Matrix
+from preheat_model.backends.base import Backend
 from preheat_model.backends.cuda import dense, fused, gpu, rotation, weights
 from preheat_model.backends.cuda.attention import PagedAttention
 from preheat_model.backends.cuda.fused import Projection
@@ -18,9 +18,10 @@ from preheat_model.backends.cuda.graphs import Recorder
 from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Layout, Shape
 from preheat_model.backends.cuda.planning import NO_PLAN, Plan, max_parts, plan_attention
 from preheat_model.backends.cuda.prefill import DenseAttention, Run
+from preheat_model.backends.operands import Attention, Experts, Matrix, Norm
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for
-from preheat_model.spec import ModelSpec
+from preheat_model.spec import SILU, Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec
 
 
 class CudaBackend(Backend):
@@ -33,15 +34,22 @@ class CudaBackend(Backend):
     graph_sizes: tuple[int, ...] = (1, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
     def __init__(
-        self, config: ModelSpec, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
+        self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
     ) -> None:
-        super().__init__(config, device, dtype, quantization)
+        super().__init__(spec, device, dtype, quantization)
         self.recorder = Recorder()
         self.drawn = torch.zeros(self.max_logit_rows, dtype=torch.int64, device=device)
-        self.logits = torch.zeros(self.max_logit_rows, config.vocab_size, dtype=torch.float32, device=device)
-        self._paged, self._dense = PagedAttention(config, device, dtype), DenseAttention(config)
+        self.logits = torch.zeros(self.max_logit_rows, spec.vocab_size, dtype=torch.float32, device=device)
+        (attention,) = spec.attentions
+        self._paged = PagedAttention(attention, device, dtype)
+        self._dense = DenseAttention(attention)
         self._graphs: list[tuple[Layout, Callable[[], None]]] = []
         self._runs: list[Run] = []
+
+    @staticmethod
+    def obstacle(spec: ModelSpec) -> str | None:
+        """Why it cannot run this model, if it cannot."""
+        return None if _is_like_llama(spec) else f"the CUDA kernels do not run this {spec.family} model yet"
 
     @property
     def uses_dependent_launch(self) -> bool:
@@ -56,7 +64,8 @@ class CudaBackend(Backend):
 
     def allocate(self, num_pages: int, max_context: int) -> None:
         super().allocate(num_pages + 1, max_context)
-        self._spare_slot, self._layer_kv, self._graphs = num_pages * PAGE_SIZE, list(self.kv.flatten(3, 4)), []
+        self._spare_slot = num_pages * PAGE_SIZE
+        self._graphs = []
         # No step has more pieces than tokens and parts.
         num_entries = max_parts(self._paged.tile_sizes)
         size = (5 + PIECE_FIELDS) * (self.max_step_tokens + num_entries) + self.max_logit_rows * pages_for(max_context)
@@ -66,10 +75,10 @@ class CudaBackend(Backend):
 
     def run_costliest(self, compute: Callable[[], Tensor]) -> Tensor:
         """Later positions take no more memory here, and would take a small GPU many seconds."""
-        max_context = len(self.rotations)
+        max_context = self.max_context
         self._run_full_step(compute, min(max_context, self.max_step_tokens))
         self._record(compute, self._graph_shapes()[-1])
-        self._dense.measure(self._paged, self.kv, max_context)
+        self._dense.measure(self._paged, self.pool.tensors[0], max_context)
         return self._run_full_step(compute, min(max_context, 2 * self.max_step_tokens))  # now with cuDNN
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
@@ -115,22 +124,19 @@ class CudaBackend(Backend):
 
     def embed(self, table: Matrix) -> Tensor:
         token_ids = self._inputs.token_ids
-        hidden = token_ids.new_empty(len(token_ids), self.config.hidden_size, dtype=self.dtype)
+        hidden = token_ids.new_empty(len(token_ids), table.num_inputs, dtype=self.dtype)
         return weights.embed(table, token_ids, self.drawn, hidden)
 
-    def norm_project(self, hidden: Tensor, norm: Tensor, matrix: Matrix) -> Tensor:
-        return _project(hidden, Projection(matrix, norm, self.config.norm_eps))
+    def norm_project(self, hidden: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
+        return _project(hidden, Projection(matrix, norm.weight, norm.eps))
 
-    def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, layer: int) -> Tensor:
-        if len(qkv) == 1:  # `attend` does it, in the same kernel
-            self._head_norms = norms
-            return qkv
-        return rotation.rotate_and_store(self.config, qkv, norms, self.rotations, self._inputs, self._layer_kv[layer])
-
-    def attend(self, queries: Tensor, layer: int) -> Tensor:
-        inputs, kv = self._inputs, self._layer_kv[layer]
-        if len(queries) == 1:
-            return self._paged.rotate_and_attend_one(queries, self._head_norms, self.rotations, kv, inputs)
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        inputs = self._inputs
+        kv = self.pool.layers[attention.kv_layer].flatten(2, 3)
+        rotations = self.rotations_of(attention.spec).keys
+        if len(qkv) == 1:
+            return self._paged.rotate_and_attend_one(qkv, attention, rotations, kv, inputs)
+        queries = rotation.rotate_and_store(qkv, attention, rotations, inputs, kv)
         out = self._paged.attend(queries, kv, inputs)
         for run in self._runs:
             self._dense.attend(queries, kv, inputs.lists, run, out)
@@ -139,11 +145,50 @@ class CudaBackend(Backend):
     def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
         return _project(inputs, Projection(matrix, residual=residual))
 
-    def norm_gate(self, hidden: Tensor, norm: Tensor, gate_up: Matrix) -> Tensor:
-        return _project(hidden, Projection(gate_up, norm, self.config.norm_eps, is_gated=True))
+    def norm_gate(self, hidden: Tensor, norm: Norm, gate_up: Matrix, activation: Activation) -> Tensor:
+        return _project(hidden, Projection(gate_up, norm.weight, norm.eps, is_gated=True))
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         return rows if len(rows) == 1 else rows.index_select(0, self._inputs.logit_rows)
+
+    # `obstacle` turns away the models that need the rest.
+
+    def norm(self, rows: Tensor, norm: Norm) -> Tensor:
+        raise NotImplementedError
+
+    def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
+        raise NotImplementedError
+
+    def gate(self, gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+        raise NotImplementedError
+
+    def mix_experts(self, inputs: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        raise NotImplementedError
+
+    def add(self, rows: Tensor, others: Tensor, factor: float) -> Tensor:
+        raise NotImplementedError
+
+    def scale(self, rows: Tensor, factor: float) -> Tensor:
+        raise NotImplementedError
+
+    def cap(self, logits: Tensor, limit: float) -> Tensor:
+        raise NotImplementedError
+
+
+def _is_like_llama(spec: ModelSpec) -> bool:
+    attention = spec.layers[0].attention
+    mlp = spec.layers[0].mlp
+    if mlp is None or attention.rope is None or attention.rope.llama_4_scaling_beta:
+        return False
+    names = ("num_heads", "num_kv_heads", "head_dim", "rope", "qk_norm", "qkv_bias", "output_bias")
+    layer = LayerSpec(
+        attention=AttentionSpec(**{name: getattr(attention, name) for name in names}),
+        mlp=MlpSpec(width=mlp.width, activation=SILU, bias=mlp.bias),
+    )
+    names_of_model = ("family", "vocab_size", "hidden_size", "max_context", "norm_eps", "tied_embeddings")
+    return spec == ModelSpec(
+        layers=(layer,) * len(spec.layers), **{name: getattr(spec, name) for name in names_of_model}
+    )
 
 
 def _project(inputs: Tensor, projection: Projection) -> Tensor:

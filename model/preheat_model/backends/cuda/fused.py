@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from preheat_model.backends.base import Matrix
 from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.weights import in_groups, load_scales, load_stored, load_weights, padded_depth, widen
+from preheat_model.backends.operands import Matrix
 
 MAX_TOKENS = 16
 MAX_INT8_TOKENS = 256
@@ -241,7 +241,8 @@ def project(inputs: Tensor, projection: Projection) -> Tensor:
     matrix, norm, eps, is_gated, residual = projection
     (num_tokens, depth), num_rows = inputs.shape, len(matrix.weight)
     out = inputs.new_empty(num_tokens, num_rows // (1 + is_gated))
-    operands = (inputs, norm, *matrix, residual, out, eps, out.shape[1], depth, is_gated)
+    stored = (matrix.weight, matrix.bias, matrix.scales)
+    operands = (inputs, norm, *stored, residual, out, eps, out.shape[1], depth, is_gated)
     if num_tokens == 1:
         block_depth = padded_depth(depth)
         block_rows = max(1 + is_gated, _BYTES_PER_PROGRAM // (block_depth * matrix.weight.itemsize))

@@ -21,7 +21,7 @@ from preheat_model.backends.cuda.inputs import Layout, Shape
 from preheat_model.backends.cuda.planning import plan_attention
 from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.errors import first_line
-from preheat_model.spec import ModelSpec
+from preheat_model.spec import AttentionSpec
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ class DenseAttention:
     squares: tuple[int, ...] = (2048, 4096, 6144, 8192)
     """The last is the size of a block, and the first the height of a strip."""
 
-    def __init__(self, config: ModelSpec) -> None:
-        self._config, self._block, self._strip = config, self.squares[-1], self.squares[0]
+    def __init__(self, spec: AttentionSpec) -> None:
+        self._spec, self._block, self._strip = spec, self.squares[-1], self.squares[0]
         self._square_seconds: dict[int, float] = {}
         self._strip_seconds = self._paged_seconds_per_score = 0.0
 
@@ -97,7 +97,7 @@ class DenseAttention:
         """Writes the run's rows of `out`."""
         count, offset = len(run.tokens), run.position % self._block
         rows, base = slice(run.tokens.start, run.tokens.stop), run.position - offset
-        queries, out = (each[rows].view(count, self._config.num_heads, -1) for each in (queries, out))
+        queries, out = (each[rows].view(count, self._spec.num_heads, -1) for each in (queries, out))
         own = self._gather(kv, lists, run.pages, range(base, run.position + count), run.square)
         means, lse = self.fused_attention(_padded(queries, offset, run.square), *own, is_causal=True)
         out.copy_(means[offset : offset + count])
@@ -115,10 +115,10 @@ class DenseAttention:
 
         If cuDNN does not take this model's heads on this GPU, or gives other results, it is never used.
         """
-        config, squares = self._config, [size for size in self.squares if size < max_context + self._strip]
+        spec, squares = self._spec, [size for size in self.squares if size < max_context + self._strip]
         start, count = self._block * (max_context > self._block), squares[-1]
-        queries = like.new_empty(count, config.num_heads * config.head_dim).normal_()
-        kv = like.new_empty(2, config.num_kv_heads, start + count, config.head_dim).normal_()
+        queries = like.new_empty(count, spec.num_heads * spec.head_dim).normal_()
+        kv = like.new_empty(2, spec.num_kv_heads, start + count, spec.head_dim).normal_()
         batch = Batch.of([Chunk(start, start + count, range(pages_for(start + count)))])
         plan, out = plan_attention(batch, paged.tile_sizes), torch.empty_like(queries)
         layout = Layout(Shape.of(batch, plan))
@@ -163,7 +163,7 @@ class DenseAttention:
 
     def _gather(self, kv: Tensor, lists: Tensor, pages: int, positions: range, length: int) -> Tensor:
         """[2, length, kv heads, dim], padded with zeros."""
-        kv_heads, dim = self._config.num_kv_heads, self._config.head_dim
+        kv_heads, dim = self._spec.num_kv_heads, self._spec.head_dim
         out = kv.new_empty(2, length, kv_heads, dim)
         _gather_kernel[kv_heads, length // _GATHERED_KEYS](
             kv, lists, out, pages, positions.start, positions.stop, length, kv.shape[2],

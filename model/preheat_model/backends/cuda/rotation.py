@@ -4,11 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from preheat_model.backends.base import HeadNorms
 from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.inputs import Inputs
-from preheat_model.spec import ModelSpec
+from preheat_model.backends.operands import Attention
 
 
 @triton.jit
@@ -85,13 +84,13 @@ def _rotate_kernel(
     tl.store(kv + ((num_kv_heads + kv_head).to(tl.int64) * num_slots + slot) * dim + k, value, mask=stored)
 
 
-def rotate_and_store(
-    config: ModelSpec, qkv: Tensor, norms: HeadNorms | None, rotations: Tensor, inputs: Inputs, kv: Tensor
-) -> Tensor:
-    sizes = (config.num_heads, config.num_kv_heads, config.head_dim)
-    queries = qkv.new_empty(len(qkv), config.num_heads * config.head_dim)
+def rotate_and_store(qkv: Tensor, attention: Attention, rotations: Tensor, inputs: Inputs, kv: Tensor) -> Tensor:
+    spec = attention.spec
+    norms = (attention.query_norm, attention.key_norm)
+    sizes = (spec.num_heads, spec.num_kv_heads, spec.head_dim)
+    queries = qkv.new_empty(len(qkv), spec.num_heads * spec.head_dim)
     gpu.launch(
-        _rotate_kernel, (len(qkv),), qkv, *(norms or (None, None)), rotations, inputs.positions, inputs.slots,
-        queries, kv, kv.shape[2], config.norm_eps, *sizes, *(1 << (size - 1).bit_length() for size in sizes),
+        _rotate_kernel, (len(qkv),), qkv, *norms, rotations, inputs.positions, inputs.slots,
+        queries, kv, kv.shape[2], attention.norm_eps, *sizes, *(1 << (size - 1).bit_length() for size in sizes),
     )  # fmt: skip
     return queries

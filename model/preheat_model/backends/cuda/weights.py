@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from preheat_model.backends.base import Matrix
+from preheat_model.backends.operands import Matrix
 from preheat_model.backends.quantization import GROUP
 
 _GROUP = tl.constexpr(GROUP)
