@@ -1,6 +1,7 @@
 """A model's files, in a folder or fetched from the Hugging Face hub."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,26 @@ class Checkpoint:
     folder: Path
 
     @classmethod
-    def fetch(cls, model: str, *, revision: str | None = None, with_weights: bool = True) -> "Checkpoint":
-        """Open the folder `model`, or else download the hub repository of that name."""
+    def fetch(
+        cls,
+        model: str,
+        *,
+        revision: str | None = None,
+        with_weights: bool = True,
+        before_download: Callable[["Checkpoint"], None] = lambda _: None,
+    ) -> "Checkpoint":
+        """Open the folder `model`, or else download the hub repository of that name.
+
+        `before_download` gets its small files, and may refuse it before gigabytes of weights are fetched.
+        """
         repository = HubRepository(model, revision)
         checkpoint = cls(_locate(repository, with_weights=False))
-        read_spec(checkpoint.read_json("config.json"))  # refuse before gigabytes are fetched
-        return cls(_locate(repository, with_weights=True)) if with_weights else checkpoint
+        read_spec(checkpoint.read_json("config.json"))
+        if not with_weights:
+            return checkpoint
+        if not any(checkpoint.folder.glob("model*.safetensors")):
+            before_download(checkpoint)
+        return cls(_locate(repository, with_weights=True))
 
     @classmethod
     def fetch_any(cls, model: str, *, revision: str | None = None, with_weights: bool = False) -> "Checkpoint":

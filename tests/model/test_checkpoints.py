@@ -52,7 +52,7 @@ def test_scaling_added_by_hand_keeps_theta(tmp_path):
     model.save_pretrained(tmp_path)
     edit_config(tmp_path, {"rope_parameters": plain, "rope_scaling": YARN | {TRAINED: 256}})
     assert_agrees(tmp_path, model, "torch")
-    assert read_spec(Checkpoint(tmp_path).read_json("config.json"), YARN).rope.rope_theta == 1e6
+    assert read_spec(Checkpoint(tmp_path).read_json("config.json"), YARN).attentions[0].rope.rope_theta == 1e6
 
 
 def test_the_trained_context_changes_the_cache_key_only_where_it_changes_the_arithmetic():

@@ -91,16 +91,17 @@ def test_rope_scaling_in_the_older_spelling_and_as_an_override():
     scaling = {"type": "yarn", "factor": 4}
     config = read_spec(raw | {"rope_scaling": scaling})
     assert config == read_spec(raw, scaling)
-    assert (config.rope.rope_type, config.rope.rope_theta, config.max_context) == ("yarn", 1e6, 4096)
+    rope = config.layers[0].attention.rope
+    assert (rope.rope_type, rope.rope_theta, config.max_context) == ("yarn", 1e6, 4096)
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM is not supported"),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
         ({"quantization_config": {"bits": 4}}, "Quantized"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "Sliding"),
+        ({"partial_rotary_factor": 0.5}, "rotates whole heads"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "RoPE scaling"),
         ({"rope_scaling": {"factor": 2}}, "both rope_type and factor"),
     ],
@@ -114,7 +115,7 @@ def test_damaged_weights_are_named(tmp_path):
     random_model("llama").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 96}))
-    with pytest.raises(LoadError, match=r"gate_proj\.weight has the shape"):
+    with pytest.raises(LoadError, match=r"gate_proj\.weight with .* has the shape"):
         load_decoder(tmp_path, BACKENDS["torch"])
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -103,7 +103,7 @@ def test_when_triton_finds_no_driver_the_gpu_runs_plain_torch(machine, monkeypat
 
 def test_a_gpu_that_shares_main_memory_goes_by_the_hosts(machine, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 40)
-    assert choose_backend(MODEL, plain_torch=True).free_bytes() == 100
+    assert choose_backend(MODEL, plain_torch=True).memory.free_bytes() == 100
     machine.is_integrated = True
     backend = choose_backend(MODEL, plain_torch=True)
     assert (backend.memory.is_dedicated, backend.memory.free_bytes()) == (False, 40)

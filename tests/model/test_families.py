@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from preheat.cli.assembly import worker_config
+from preheat.cli.settings import Settings
 from preheat_model.backends.cpu.backend import CpuBackend
 from preheat_model.backends.mover import KvMover
 from preheat_model.batch import PAGE_SIZE, Chunk
@@ -16,6 +18,7 @@ from preheat_model.decoder import Decoder
 from preheat_model.errors import LoadError
 from preheat_model.families.registry import read_spec
 from preheat_model.fingerprint import fingerprint
+from preheat_model.hub import HubRepository
 from preheat_model.weights.stored import StoredWeights
 from tests.support.checkpoints import all_logits, load_decoder, mean_kl, run
 from tests.support.families import FAMILIES, save_family
@@ -157,3 +160,12 @@ def test_real_configs_have_the_parameters_that_transformers_counts(test_data, na
 def test_what_cannot_run_is_refused_from_its_config(test_data, name, changes, reason):
     with pytest.raises(LoadError, match=reason):
         read_spec(real_config(test_data, name) | changes)
+
+
+def test_a_model_that_will_not_fit_is_refused_before_its_weights_are_fetched(test_data, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(real_config(test_data, "Qwen3-Coder-480B-A35B-Instruct")))
+    asked = []
+    monkeypatch.setattr(HubRepository, "download", lambda _, with_weights: asked.append(with_weights) or tmp_path)
+    with pytest.raises(LoadError, match=r"Too little memory on cpu for the model's weights: 67\d.* GiB needed"):
+        worker_config(Settings(model="some/model", device="cpu"))
+    assert asked == [False]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from preheat_model.backends.cpu.backend import CpuBackend
+from preheat_model.backends.operands import Norm
 from preheat_model.batch import Batch, Chunk
 from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import TINY
@@ -23,7 +24,7 @@ def through_the_kernels(weight, operation, rows_at_once, quantization="none"):
         residual = backend.norm_project(one_hot, norm, zeros)
         return backend.project_add(one_hot, matrix, residual)
 
-    norm = backend.load_vector(torch.ones(SIZE))
+    norm = Norm(backend.load_vector(torch.ones(SIZE)), 1e-6)
     batch = Batch.of([Chunk(0, rows_at_once, range(4), rows_at_once)])
     rows = torch.cat([backend.run(compute, batch, ids).clone() for ids in torch.arange(SIZE).split(rows_at_once)])
     return rows if operation == "embed" else rows.T

@@ -23,6 +23,7 @@ _EDGE_POSITIONS = (0, 1, 2, PAGE_SIZE - 1, PAGE_SIZE)
 _COMMON_TOKENS = range(1000, 4000)  # a model has barely learnt the rarest, and there rounding can change everything
 _LEAST_LIMIT = 0.03
 _ROUNDING_MARGIN = 4
+_ROUTING_MARGIN = 1.5
 _LARGEST_ERROR = 1e30
 
 
@@ -88,6 +89,8 @@ class Probe:
         errors = self._errors(self._plain_logits(torch.bfloat16), range(len(self.positions)))
         usual = np.maximum(errors, np.median(errors))
         self._limits = np.maximum(_ROUNDING_MARGIN * self._backend.rounding * usual, _LEAST_LIMIT)
+        if self._backend.spec.has_experts:  # however fine the rounding, it may tip a router's choice at any position
+            self._limits = np.maximum(self._limits, _ROUTING_MARGIN * errors.max())
         self._allows_for_rounding = True
 
     def _errors(self, logits: Tensor, rows: Sequence[int]) -> NDArray[np.float64]:

@@ -24,6 +24,7 @@ from preheat.cli.banner import describe_prices
 from preheat.cli.settings import Settings
 from preheat.console.routes import add_console
 from preheat.engine.client import Engine
+from preheat.engine.fit import require_fit
 from preheat.engine.messages import CacheConfig, WorkerConfig
 from preheat.errors import SettingsError, StorageError
 from preheat.files import read_text_file
@@ -106,7 +107,16 @@ def reload_prices(settings: Settings, service: ChatService) -> None:
 
 
 def worker_config(settings: Settings) -> WorkerConfig:
-    checkpoint = Checkpoint.fetch(settings.model, revision=settings.revision, with_weights=not settings.random_weights)
+    checkpoint = Checkpoint.fetch(
+        settings.model,
+        revision=settings.revision,
+        with_weights=not settings.random_weights,
+        before_download=lambda small_files: require_fit(_config_for(small_files, settings)),
+    )
+    return _config_for(checkpoint, settings)
+
+
+def _config_for(checkpoint: Checkpoint, settings: Settings) -> WorkerConfig:
     model = read_spec(checkpoint.read_json("config.json"), settings.rope_scaling, served_context=settings.max_context)
     if settings.max_context and settings.max_context > model.max_context:
         raise SettingsError(f"--max-context: this model reads at most {model.max_context} tokens. See --rope-scaling.")

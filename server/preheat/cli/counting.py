@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from preheat_model.config import ARCHITECTURES
-
 from preheat.billing.prices import dollars
 from preheat.cli.samples import Sample
 from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
 from preheat.files import read_text_file
 from preheat_model.checkpoint import Checkpoint
+from preheat_model.config import ARCHITECTURES
 from preheat_model.errors import TemplateError
 from preheat_model.text.prompt import Conversation, PromptBuilder
 from preheat_model.text.template_files import load_template

@@ -38,22 +38,14 @@ Tell = Callable[[Starting | Deadline | Comparison], None]
 def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple[Runner, Scheduler, Ready]:
     """No tier of the cache is opened before the back end has passed its check."""
     model = config.model
-    backend = choose_backend(
-        model,
-        config.device,
-        threads=config.threads,
-        plain_torch=config.plain_torch,
-        dependent_launch=config.dependent_launch,
-        quantize=config.quantize,
-    )
+    backend = backend_for(config)
     tell(Starting(backend.path, backend.uses_dependent_launch, backend.describe_stack(), backend.obstacles))
     bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
     require_usable_sizes(config.cache, bytes_per_token * PAGE_SIZE)
     weights: Weights = (
         RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint, model)
     )
-    weight_bytes = int(model.num_parameters * backend.bytes_per_weight)
-    require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for the model's weights")
+    weight_bytes = require_room_for_weights(backend)
     with ThreadPoolExecutor(1) as background:
         weights_digest = background.submit(weights.digest)
         grammars = background.submit(GrammarCompiler, config.checkpoint, model.vocab_size)
@@ -95,6 +87,24 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
         disk_folder=next((t.store.folder.path for t in cache.tiers if isinstance(t.store, DiskStore)), None),
     )
     return runner, scheduler, ready
+
+
+def backend_for(config: WorkerConfig) -> Backend:
+    return choose_backend(
+        config.model,
+        config.device,
+        threads=config.threads,
+        plain_torch=config.plain_torch,
+        dependent_launch=config.dependent_launch,
+        quantize=config.quantize,
+    )
+
+
+def require_room_for_weights(backend: Backend) -> int:
+    """Returns their size."""
+    weight_bytes = int(backend.spec.num_parameters * backend.bytes_per_weight)
+    require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for the model's weights")
+    return weight_bytes
 
 
 def _require_agreement(comparisons: Iterator[Comparison], record: Path, tell: Tell) -> None:

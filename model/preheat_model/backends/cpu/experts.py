@@ -9,8 +9,6 @@ for each possible group, then the slot of each choice.
 
 import math
 
-import numpy as np
-
 from preheat_model.backends.cpu.compiling import inline, kernel
 from preheat_model.backends.cpu.program import ROW_BLOCK, Instruction
 from preheat_model.backends.cpu.vectors import LANES, Pointer, floats, fma, int32s, load, splat, store
@@ -37,7 +35,7 @@ def group_at(op: Instruction, index: int) -> tuple[int, int, int]:
     if index >= table[0]:
         return 0, 0, 0
     record = table + (1 + index * _GROUP_FIELDS)
-    return np.int64(record[0]), np.int64(record[1]), np.int64(record[2])
+    return int(record[0]), int(record[1]), int(record[2])
 
 
 @inline
