@@ -3,8 +3,8 @@
 import pytest
 
 from preheat.billing.prices import PRESETS, Prices, exact_dollars
-from preheat.cli.settings import load_settings
 from preheat.errors import SettingsError
+from preheat.startup.settings import load_settings
 
 FILE = "# Our prices – in dollars\ninput = 0.28\ncached = 0.028\noutput = 0.42\n"  # noqa: RUF001
 EXPECTED = Prices(280_000, 28_000, 420_000, 350_000, 560_000)

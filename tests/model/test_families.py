@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from preheat.cli.assembly import worker_config
-from preheat.cli.settings import Settings
+from preheat.startup.assembly import worker_config
+from preheat.startup.settings import Settings
 from preheat_model.backends.cpu.backend import CpuBackend
 from preheat_model.backends.mover import KvMover
 from preheat_model.batch import PAGE_SIZE, Chunk

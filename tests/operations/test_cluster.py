@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from preheat.chat.shared_state import ErasureBoard
-from preheat.cli.cluster.affinity import affinity_of
+from preheat.cluster.affinity import affinity_of
 from tests.support.live import LiveServer, cached, user, wait_for
 from tests.support.storage import Store
 

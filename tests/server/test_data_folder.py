@@ -11,8 +11,8 @@ import pytest
 from typer.testing import CliRunner
 
 from preheat.cli.main import app
-from preheat.cli.settings import load_settings
 from preheat.errors import SettingsError
+from preheat.startup.settings import load_settings
 from tests.support.live import LiveServer, user, wait_for
 from tests.support.storage import Store
 

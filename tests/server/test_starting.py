@@ -9,8 +9,8 @@ import subprocess
 import openai
 import pytest
 
-from preheat.cli.settings import load_settings
 from preheat.errors import SettingsError
+from preheat.startup.settings import load_settings
 from tests.support.checkpoints import SMOL
 from tests.support.live import COMMAND, LiveServer, environment
 

@@ -86,3 +86,8 @@ def exact_dollars(pico: int) -> str:
     """With at least two decimal places."""
     whole, fraction = divmod(pico, PICO_PER_DOLLAR)
     return f"{whole}.{f'{fraction:012}'.rstrip('0'):0<2}"
+
+
+def describe_prices(prices: Prices) -> str:
+    uncached, cached, output, short_pin, long_pin = (f"${price}" for price in prices.per_million().values())
+    return f"per million tokens: input {uncached}, cached {cached}, output {output}, pinning {short_pin} or {long_pin}"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from preheat.cli.options import STORAGE, with_settings
-from preheat.cli.settings import Settings
+from preheat.startup.settings import Settings
 
 app = typer.Typer()
 

@@ -4,7 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
-from preheat.billing.prices import Prices
+from preheat.billing.prices import describe_prices
 from preheat.cache.stores.leftovers import Leftovers
 from preheat.chat.service import ChatService
 from preheat.engine.client import Engine
@@ -48,11 +48,6 @@ def describe_path(engine: Engine) -> str:
     lines = [f"{info.path}{weights}, on {info.device}; checked against float32"]
     lines += (f"Slower than it could be, since {reason}." for reason in engine.reasons_for_path)
     return "\n            ".join(lines)
-
-
-def describe_prices(prices: Prices) -> str:
-    uncached, cached, output, short_pin, long_pin = (f"${price}" for price in prices.per_million().values())
-    return f"per million tokens: input {uncached}, cached {cached}, output {output}, pinning {short_pin} or {long_pin}"
 
 
 def _describe_storage(disk_folder: Path | None, leftovers: Leftovers) -> str:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import uvloop
 
 from preheat.billing.prices import Prices, exact_dollars
-from preheat.cli.settings import Settings
 from preheat.cli.timing import supervised, time_jobs, timing_config
 from preheat.engine.client import Engine
 from preheat.errors import SettingsError
 from preheat.logs import configure_logging
+from preheat.startup.settings import Settings
 
 _SECONDS_EACH, _REPLY_TOKENS = 3, 32
 

@@ -8,11 +8,11 @@ from importlib.metadata import version
 
 import uvloop
 
-from preheat.cli.settings import Settings
 from preheat.cli.timing import supervised, time_jobs, timing_config
 from preheat.engine.client import Engine
 from preheat.engine.messages import MeasureMemory, MemoryLimit, Ready, Starting
 from preheat.logs import configure_logging
+from preheat.startup.settings import Settings
 from preheat_model.check.comparison import Comparison
 
 _PROMPT_TOKENS = 2048

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from preheat.cli.options import STORAGE, AsJson, with_settings
-from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
 from preheat.files import valid_text
+from preheat.startup.settings import Settings
 from preheat.tables import aligned
 
 app = typer.Typer(no_args_is_help=True, help="Hand out API keys, with budgets and limits.")

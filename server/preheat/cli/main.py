@@ -12,9 +12,9 @@ import typer
 from preheat.cache.keys import Scope, Selection
 from preheat.cli import backup_commands, key_commands, token_commands
 from preheat.cli.options import STORAGE, AsJson, with_settings
-from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
 from preheat.files import valid_text
+from preheat.startup.settings import Settings
 
 Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="A day in UTC, which counts too.")]
 Only = Annotated[str | None, typer.Option(help="Only this one's.", parser=valid_text, metavar="TEXT")]
@@ -62,7 +62,7 @@ def cluster(
     ] = None,
 ) -> None:
     """Serve a model from several replicas on Ray Serve. It takes the settings of `serve`, and needs PostgreSQL."""
-    from preheat.cli.cluster.deploy import Layout, run_cluster
+    from preheat.cluster.deploy import Layout, run_cluster
 
     run_cluster(settings, Layout(address, replicas, max_replicas))
 

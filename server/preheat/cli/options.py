@@ -9,7 +9,7 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from preheat.cli.settings import Settings, Size, UserPath, flag_of, load_settings
+from preheat.startup.settings import Settings, Size, UserPath, flag_of, load_settings
 from preheat_model.errors import PreheatError
 
 STORAGE = ("data_dir", "database_url", "config")

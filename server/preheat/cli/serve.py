@@ -12,16 +12,15 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from preheat.billing.key_file import KEY_FILE, stored_key_digest
-from preheat.billing.keys import KeyRing, digest_key
-from preheat.cli.assembly import assembled, reload_prices, worker_config
+from preheat.api.connection import LimitedConnection
 from preheat.cli.banner import banner
-from preheat.cli.connection import LimitedConnection
-from preheat.cli.settings import Settings
 from preheat.engine.client import Engine
 from preheat.engine.messages import WorkerConfig
 from preheat.errors import SettingsError
 from preheat.logs import configure_logging
+from preheat.startup.assembly import assembled, reload_prices, worker_config
+from preheat.startup.authentication import needs_key, operator_digest, require_guarded
+from preheat.startup.settings import Settings
 
 
 def run_server(settings: Settings) -> None:
@@ -46,31 +45,6 @@ def _listen(settings: Settings) -> socket.socket:
         raise SettingsError(
             f"Cannot listen on {settings.host}, port {settings.port}: {reason}. Choose another --port or --host."
         ) from None
-
-
-def require_guarded(settings: Settings, *, is_loopback: bool) -> None:
-    if not (is_loopback or settings.allow_no_key or needs_key(settings)):
-        raise SettingsError(
-            f"--host {settings.host} opens the server to other machines. "
-            "Set --api-key, or pass --allow-no-key. Or first run `preheat keys create NAME`."
-        )
-
-
-def needs_key(settings: Settings) -> bool:
-    return bool(settings.api_key or settings.generate_api_key or KeyRing(settings.database()).look_up(()).any_exist)
-
-
-def operator_digest(settings: Settings) -> str | None:
-    if settings.api_key:
-        return digest_key(settings.api_key)
-    if not settings.generate_api_key:
-        return None
-    digest, new_key = stored_key_digest(settings.data_dir)
-    if new_key:
-        print(f"Your API key, shown only this once: {new_key}", flush=True)
-    else:
-        print(f"Using the API key made earlier. Delete {settings.data_dir / KEY_FILE} to get a new one.", flush=True)
-    return digest
 
 
 class _DrainingServer(uvicorn.Server):

@@ -7,10 +7,10 @@ from array import array
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 
-from preheat.cli.assembly import worker_config
-from preheat.cli.settings import Settings
 from preheat.engine.client import Engine
 from preheat.engine.messages import Job, Prefilled, Ready, Starting, Token, WorkerConfig
+from preheat.startup.assembly import worker_config
+from preheat.startup.settings import Settings
 from preheat_model.check.comparison import Comparison
 from preheat_model.sampling.params import SamplingParams
 

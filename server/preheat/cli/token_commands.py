@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from preheat.cli.options import AsJson, with_settings
-from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
 from preheat.files import read_lines, valid_text
+from preheat.startup.settings import Settings
 from preheat.tables import aligned, printable
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message, Scope
 
-from preheat.cli.assembly import assembled, reload_prices, worker_config
-from preheat.cli.settings import Settings
 from preheat.logs import configure_logging
+from preheat.startup.assembly import assembled, reload_prices, worker_config
+from preheat.startup.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -16,18 +16,18 @@ from preheat.api.access import AccessRules
 from preheat.api.app import create_app
 from preheat.billing.bookkeeper import Bookkeeper
 from preheat.billing.database import Database
+from preheat.billing.prices import describe_prices
 from preheat.cache.stores.leftovers import Leftovers
 from preheat.chat import request_log
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import ChatService
-from preheat.cli.banner import describe_prices
-from preheat.cli.settings import Settings
 from preheat.console.routes import add_console
 from preheat.engine.client import Engine
 from preheat.engine.fit import require_fit
 from preheat.engine.messages import CacheConfig, WorkerConfig
 from preheat.errors import SettingsError, StorageError
 from preheat.files import read_text_file
+from preheat.startup.settings import Settings
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.families.registry import read_spec
 

@@ -18,7 +18,7 @@ from preheat.api.body import read_body
 from preheat.api.errors import anthropic_error, error_response, openai_error
 from preheat.api.gateway import AFFINITY
 from preheat.api.paths import canonical_path
-from preheat.cli.cluster.affinity import affinity_of
+from preheat.cluster.affinity import affinity_of
 from preheat.errors import RequestError, UnavailableError
 from preheat.thread_pools import pool_for
 

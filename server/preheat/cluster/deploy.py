@@ -12,10 +12,10 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from preheat.cli.serve import operator_digest, require_guarded
-from preheat.cli.settings import Settings
 from preheat.engine.messages import EXIT_SECONDS
 from preheat.errors import SettingsError
+from preheat.startup.authentication import operator_digest, require_guarded
+from preheat.startup.settings import Settings
 from preheat_model.errors import first_line
 
 _REPLICAS_PER_INGRESS = 4
@@ -37,9 +37,8 @@ def run_cluster(settings: Settings, layout: Layout) -> None:
     require_guarded(settings, is_loopback=settings.host in ("127.0.0.1", "::1", "localhost"))
     with settings.database().transaction():  # migrates it once, and shows a wrong URL here
         digest = operator_digest(settings)
-    signal.signal(
-        signal.SIGHUP, signal.SIG_IGN
-    )  # Ray's processes inherit this, and a closing terminal signals them all.
+    # Ray's processes inherit this, and a closing terminal signals them all.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with _connected(layout.address) as ray:
         count = _deploy(ray, settings.model_copy(update={"api_key": None}), layout, digest)
         print(
@@ -90,8 +89,8 @@ def _connected(address: str | None) -> Iterator[Any]:
 
 
 def _deploy(ray: Any, settings: Settings, layout: Layout, digest: str | None) -> int:
-    from preheat.cli.cluster.ingress import Ingress
-    from preheat.cli.cluster.replica import Replica
+    from preheat.cluster.ingress import Ingress
+    from preheat.cluster.replica import Replica
 
     resources, serve = ray.cluster_resources(), ray.serve
     uses_gpus = settings.device.startswith("cuda") or (settings.device == "auto" and "GPU" in resources)
