@@ -52,7 +52,9 @@ class Decoder:
             if layer.scale != 1:
                 hidden = ops.scale(hidden, layer.scale)
         logits = ops.norm_project(hidden, self.final_norm, self.head)
-        return ops.cap(logits, self.spec.logit_cap) if self.spec.logit_cap else logits
+        if self.spec.logit_cap:
+            return ops.cap(logits, self.spec.logit_cap)
+        return logits
 
     def _embed(self) -> Rows:
         ops = self.backend

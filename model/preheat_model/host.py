@@ -27,7 +27,8 @@ def free_memory() -> int:
     free = psutil.virtual_memory().available
     for group in _cgroups("memory"):
         for limit_file, usage_file, inactive in _MEMORY_FILES:
-            limit, usage = _words(group / limit_file), _words(group / usage_file)
+            limit = _words(group / limit_file)
+            usage = _words(group / usage_file)
             if limit and usage and limit != ["max"]:
                 words = _words(group / "memory.stat")
                 stats = dict(zip(words[::2], words[1::2], strict=True))

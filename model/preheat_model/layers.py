@@ -210,7 +210,9 @@ class Loader:
 
     def _post_norm(self, role: Role) -> Norm | None:
         eps = self._spec.post_norm_eps
-        return None if eps is None else self._norm(role)._replace(eps=eps)
+        if eps is None:
+            return None
+        return self._norm(role)._replace(eps=eps)
 
     def _matrix(self, role: Role, outputs: int, inputs: int, has_bias: bool = False) -> Matrix:
         return self._backend.load_matrix(*self._stored(role, outputs, inputs, has_bias))

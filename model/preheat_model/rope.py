@@ -71,8 +71,10 @@ def _slowed_share(rope: RopeSpec, frequencies: torch.Tensor) -> torch.Tensor:
             for beta in (rope.beta_fast or 32, rope.beta_slow or 1)
         )
         if rope.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * pairs - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * pairs - 1)
         return ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
     return torch.ones_like(frequencies)
 

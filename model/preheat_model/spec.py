@@ -90,7 +90,9 @@ class AttentionSpec:
 
     @property
     def score_scale(self) -> float:
-        return 1 / math.sqrt(self.head_dim) if self.scale is None else self.scale
+        if self.scale is None:
+            return 1 / math.sqrt(self.head_dim)
+        return self.scale
 
     @property
     def query_width(self) -> int:
@@ -99,7 +101,9 @@ class AttentionSpec:
     @property
     def kv_width(self) -> int:
         """Of the keys and values that the layer itself stores for a token."""
-        return 2 * self.num_kv_heads * self.head_dim if self.kv_from is None else 0
+        if self.kv_from is None:
+            return 2 * self.num_kv_heads * self.head_dim
+        return 0
 
 
 @dataclass(frozen=True, kw_only=True)

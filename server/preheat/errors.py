@@ -21,7 +21,9 @@ class RequestError(PreheatError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.param, self.code, self.headers = param, code, dict(headers or {})
+        self.param = param
+        self.code = code
+        self.headers = dict(headers or {})
 
     @property
     def is_our_fault(self) -> bool:
@@ -36,7 +38,8 @@ class ContextLengthError(RequestError):
             "and the reply needs at least one more."
         )
         super().__init__(message, param=param, code="context_length_exceeded")
-        self.num_tokens, self.max_context = cause.num_tokens, max_context
+        self.num_tokens = cause.num_tokens
+        self.max_context = max_context
 
 
 class UnauthorizedError(RequestError):

@@ -70,7 +70,9 @@ class Backend(ABC):
     @property
     def path(self) -> str:
         """The name of this way to compute."""
-        return f"{self.name}+dependent-launch" if self.uses_dependent_launch else self.name
+        if self.uses_dependent_launch:
+            return f"{self.name}+dependent-launch"
+        return self.name
 
     @property
     def rounding(self) -> float:
@@ -95,13 +97,17 @@ class Backend(ABC):
         return stack | {"torch": str(torch.__version__)}
 
     def describe_device(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else str(self.device)
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return str(self.device)
 
     # Memory
 
     @property
     def bytes_per_weight(self) -> float:
-        return INT8_BYTES_PER_WEIGHT if self.quantization == "int8" else self.dtype.itemsize
+        if self.quantization == "int8":
+            return INT8_BYTES_PER_WEIGHT
+        return self.dtype.itemsize
 
     def set_aside_memory_for(self, largest_step: Callable[[], None], max_context: int) -> None:
         """On a GPU, run the step on a pool of one page, and keep its peak out of the free memory."""
@@ -122,10 +128,13 @@ class Backend(ABC):
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None, /) -> Tensor:
         """Put `array` on the device without waiting for the work that is queued there."""
-        tensor, is_cuda = torch.from_numpy(array), self.device.type == "cuda"
+        tensor = torch.from_numpy(array)
+        is_cuda = self.device.type == "cuda"
         if is_cuda:
             tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=is_cuda) if into is None else into.copy_(tensor, is_cuda)
+        if into is None:
+            return tensor.to(self.device, non_blocking=is_cuda)
+        return into.copy_(tensor, is_cuda)
 
     # Weights
 
@@ -146,7 +155,9 @@ class Backend(ABC):
         return [load(*read(expert)) for expert in range(count)]
 
     def _load_weight(self, weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor | None]:
-        return quantize(weight.to(self.device)) if quantization == "int8" else (self.load_vector(weight), None)
+        if quantization == "int8":
+            return quantize(weight.to(self.device))
+        return (self.load_vector(weight), None)
 
     # A step
 
@@ -159,7 +170,8 @@ class Backend(ABC):
         return self._run_full_step(compute, self.max_context)
 
     def _run_full_step(self, compute: Callable[[], Rows], max_context: int) -> Tensor:
-        length, pages = min(self.max_step_tokens, max_context), [0] * pages_for(max_context)
+        length = min(self.max_step_tokens, max_context)
+        pages = [0] * pages_for(max_context)
         chunks = [Chunk(max_context - length, max_context, pages, min(length, self.max_logit_rows))]
         if rest := self.max_step_tokens - length:  # a short context still lets many prompts fill a step
             lengths = [min(length, rest - done) for done in range(0, rest, length)][: self.max_logit_rows - 1]

@@ -120,7 +120,9 @@ class TorchBackend(Backend):
         """Returns the queries, [tokens, heads, dim]."""
 
         def normed(heads: Tensor, weight: Tensor | None) -> Tensor:
-            return heads if weight is None else self.norm(heads, Norm(weight, attention.norm_eps))
+            if weight is None:
+                return heads
+            return self.norm(heads, Norm(weight, attention.norm_eps))
 
         spec = attention.spec
         rotations = self.rotations_of(spec)

@@ -11,7 +11,8 @@ from preheat_model.spec import GELU_TANH, SILU, Activation, AttentionSpec, Layer
 
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 _TRAINED = "original_max_position_embeddings"
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 @dataclass(frozen=True)

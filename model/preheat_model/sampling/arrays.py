@@ -123,9 +123,11 @@ class DeviceArrays:
             ranked = ranked_masses = self.best_values(keys, count)
         else:
             columns = self.best_columns(keys, count)
-            ranked, ranked_masses = self.gather(keys, columns), self.gather(masses, columns)
+            ranked = self.gather(keys, columns)
+            ranked_masses = self.gather(masses, columns)
         last = total(self.running_sum(ranked_masses) < self.whole_numbers(wanted * 2.0**_SUM_BITS))
-        floor, is_short = self.gather(ranked, last - (last == count) * 1), last[:, 0] == count
+        floor = self.gather(ranked, last - (last == count) * 1)
+        is_short = last[:, 0] == count
         if count < keys.shape[1] and is_short.any():
             fewer_masses = None if masses is None else masses[is_short]
             floor[is_short] = self.floor_at_mass(keys[is_short], fewer_masses, wanted[is_short], count * 16)

@@ -18,7 +18,9 @@ class Candidates:
 
     def __init__(self, logits: Array, draws: Sequence[Draw], ops: DeviceArrays, counts: TokenCounts) -> None:
         """Stages overwrite `logits`."""
-        self.draws, self.ops, self.xp = draws, ops, ops.xp
+        self.draws = draws
+        self.ops = ops
+        self.xp = ops.xp
         self.counts = counts
         self.token_ids: Array = None
         """Until there is a shortlist, a candidate's column is its id."""
@@ -32,19 +34,22 @@ class Candidates:
     def logits(self) -> Array:
         """Minus infinity for a token that was dropped."""
         if self._logits_are_stale:
-            self._logits, self._logits_are_stale = self.xp.where(self.weights == 0, -math.inf, self._logits), False
+            self._logits = self.xp.where(self.weights == 0, -math.inf, self._logits)
+            self._logits_are_stale = False
         return self._logits
 
     @logits.setter
     def logits(self, logits: Array) -> None:
-        self._logits, self._logits_are_stale = logits, False
+        self._logits = logits
+        self._logits_are_stale = False
         self._weights: Array = None
 
     @property
     def weights(self) -> Array:
         """In proportion to the probabilities."""
         if self._weights is None:
-            self._weights, self._sums_to_one = self.ops.softmax(self._logits), True
+            self._weights = self.ops.softmax(self._logits)
+            self._sums_to_one = True
         return self._weights
 
     @property
@@ -72,7 +77,8 @@ class Candidates:
     def keep(self, is_kept: Array) -> None:
         weights = self.weights
         weights *= is_kept
-        self._logits_are_stale, self._sums_to_one = True, False
+        self._logits_are_stale = True
+        self._sums_to_one = False
 
     def keep_likelier(self, floor: Array) -> None:
         """Drop the tokens whose probability is below the floor, but never the likeliest."""

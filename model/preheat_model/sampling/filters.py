@@ -13,7 +13,8 @@ def temperature(tokens: Candidates) -> None:
     """A dynamic temperature rises with the entropy, from `dynatemp_range` below the stated one to as far above."""
     divisor = tokens.each(lambda draw: max(draw.params.temperature - draw.params.dynatemp_range, LOWEST_TEMPERATURE))
     if any(draw.params.dynatemp_range for draw in tokens.draws):
-        xp, hottest = tokens.xp, tokens.each(lambda draw: draw.params.temperature + draw.params.dynatemp_range)
+        xp = tokens.xp
+        hottest = tokens.each(lambda draw: draw.params.temperature + draw.params.dynatemp_range)
         share = (tokens.entropy(tokens.surprises()) / xp.log(tokens.count().clip(min=2))).clip(1e-30, 1)
         # Not `**`, which may round a number differently in another place of the batch.
         divisor += (hottest - divisor) * xp.exp(xp.log(share) * tokens.each(lambda draw: draw.params.dynatemp_exponent))
@@ -31,7 +32,9 @@ def quadratic(tokens: Candidates) -> None:
 
 def top_n_sigma(tokens: Candidates) -> None:
     """The deviation is that of the tokens still in the running."""
-    xp, count, gaps = tokens.xp, tokens.count(), tokens.logits - tokens.ops.highest(tokens.logits)
+    xp = tokens.xp
+    count = tokens.count()
+    gaps = tokens.logits - tokens.ops.highest(tokens.logits)
     finite = xp.where(gaps > -math.inf, gaps, 0)
     mean = total(finite) / count
     variance = xp.nan_to_num(total(finite * finite) / count - mean * mean, nan=math.inf)
@@ -39,29 +42,34 @@ def top_n_sigma(tokens: Candidates) -> None:
 
 
 def top_k(tokens: Candidates) -> None:
-    ops, shortlist = tokens.ops, tokens.draws[0].params.plan.shortlist
+    ops = tokens.ops
+    shortlist = tokens.draws[0].params.plan.shortlist
     if shortlist:
         tokens.shorten(shortlist)
-    logits, width = tokens.logits, tokens.logits.shape[1]
+    logits = tokens.logits
+    width = tokens.logits.shape[1]
     ranked = logits if shortlist else ops.best_values(logits, min(max(d.params.top_k for d in tokens.draws), width))
     last = ops.per_draw(tokens.draws, lambda draw: min(draw.params.top_k, width) - 1, np.int64)
     tokens.logits = tokens.xp.where(logits < ops.gather(ranked, last), -math.inf, logits)
 
 
 def top_p(tokens: Candidates) -> None:
-    probabilities, wanted = tokens.probabilities, tokens.each(lambda draw: draw.params.top_p)
+    probabilities = tokens.probabilities
+    wanted = tokens.each(lambda draw: draw.params.top_p)
     tokens.keep(probabilities >= tokens.ops.floor_at_mass(probabilities, None, wanted))
 
 
 def typical_p(tokens: Candidates) -> None:
-    surprises, wanted = tokens.surprises(), tokens.each(lambda draw: draw.params.typical_p)
+    surprises = tokens.surprises()
+    wanted = tokens.each(lambda draw: draw.params.typical_p)
     closeness = -abs(surprises - tokens.entropy(surprises))
     tokens.keep(closeness >= tokens.ops.floor_at_mass(closeness, tokens.probabilities, wanted))
 
 
 def tfs(tokens: Candidates) -> None:
     """Tail-free sampling cuts where the sorted probabilities have done that share of their bending."""
-    ops, probabilities = tokens.ops, tokens.probabilities
+    ops = tokens.ops
+    probabilities = tokens.probabilities
     ranked = ops.best_values(probabilities, probabilities.shape[1])
     bends = ops.running_sum(abs(tokens.xp.diff(ranked, n=2)))
     last = total(bends <= tokens.each(lambda draw: draw.params.tfs) * bends[:, -1:])
@@ -82,7 +90,8 @@ def epsilon_cutoff(tokens: Candidates) -> None:
 
 
 def eta_cutoff(tokens: Candidates) -> None:
-    xp, eta = tokens.xp, tokens.each(lambda draw: draw.params.eta_cutoff)
+    xp = tokens.xp
+    eta = tokens.each(lambda draw: draw.params.eta_cutoff)
     tokens.keep_likelier(xp.minimum(eta, xp.sqrt(eta) * xp.exp(-tokens.entropy(tokens.surprises()))))
 
 
@@ -91,7 +100,9 @@ def xtc(tokens: Candidates) -> None:
 
     def threshold(draw: Draw) -> float:
         strikes = draw.random_bits(b"xtc")[0] < draw.params.xtc_probability * 2**DRAW_BITS
-        return max(draw.params.xtc_threshold, 1e-30) if strikes else math.inf
+        if strikes:
+            return max(draw.params.xtc_threshold, 1e-30)
+        return math.inf
 
     probabilities = tokens.probabilities
     lifted = probabilities + (probabilities < tokens.each(threshold))  # adding one puts a token out of the way

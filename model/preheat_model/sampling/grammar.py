@@ -24,18 +24,22 @@ class Matcher:
 
     def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str, stop_token_ids: Collection[int]) -> None:
         self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
-        self._vocabulary, self._stop_token_ids = vocabulary, stop_token_ids
+        self._vocabulary = vocabulary
+        self._stop_token_ids = stop_token_ids
         self._consumed = array("i")
         self._refusals: list[GrammarError] = []  # shared with its copies, so that only one of them has to find out
 
     def copy(self) -> "Matcher":
         twin = copy.copy(self)
-        twin._matcher, twin._consumed = self._matcher.deep_copy(), self._consumed[:]
+        twin._matcher = self._matcher.deep_copy()
+        twin._consumed = self._consumed[:]
         return twin
 
     @property
     def failure(self) -> GrammarError | None:
-        return GrammarError(self._matcher.get_error()) if self._matcher.is_error() else next(iter(self._refusals), None)
+        if self._matcher.is_error():
+            return GrammarError(self._matcher.get_error())
+        return next(iter(self._refusals), None)
 
     def mask_after(self, output: "array[int]") -> Mask:
         self._move_to(output)

@@ -23,7 +23,8 @@ PENALTY_STAGES: frozenset[Stage] = frozenset({"penalties", "dry"})
 
 _MAY_DEMOTE_THE_BEST = PENALTY_STAGES | {"typical_p", "quadratic", "xtc"}
 _CHECKPOINT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_SHORTLISTS, _ROOM_FOR_TIES = (64, 256, 1024), 16
+_SHORTLISTS = (64, 256, 1024)
+_ROOM_FOR_TIES = 16
 
 
 class Dry(NamedTuple):

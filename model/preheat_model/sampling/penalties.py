@@ -114,11 +114,16 @@ def _apply(tokens: Candidates, changes: Iterable[Change | None], combine: Callab
     given = [(row, *change) for row, change in enumerate(changes) if change and len(change[0])]
     if not given:
         return
-    size, start = sum(len(token_ids) for _, token_ids, _ in given), 0
-    places, amounts = np.empty((2, size), np.int64), np.empty(size, np.float32)
+    size = sum(len(token_ids) for _, token_ids, _ in given)
+    start = 0
+    places = np.empty((2, size), np.int64)
+    amounts = np.empty(size, np.float32)
     for row, token_ids, amount in given:
         stop = start + len(token_ids)
-        places[0, start:stop], places[1, start:stop], amounts[start:stop], start = row, token_ids, amount, stop
+        places[0, start:stop] = row
+        places[1, start:stop] = token_ids
+        amounts[start:stop] = amount
+        start = stop
     logits = tokens.logits
     rows, columns = tokens.ops.upload(places)
     if places[1].min() < 0:

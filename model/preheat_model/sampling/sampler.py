@@ -49,7 +49,8 @@ class Samples:
     """Results that may still be on their way from the device."""
 
     def __init__(self, draws: Sequence[Draw], wait: Callable[[], list[NDArray[Any]]]) -> None:
-        self._draws, self._wait = draws, wait
+        self._draws = draws
+        self._wait = wait
 
     def read(self) -> list[Sample]:
         results, *scores = self._wait()
@@ -57,7 +58,9 @@ class Samples:
         scored = zip(*(each.tolist() for each in scores), strict=True)
         samples = []
         for draw, token_id, peak, chance in zip(self._draws, token_ids, peaks, chances, strict=True):
-            params, logprobs, excess = draw.params, None, draw.excess_surprise
+            params = draw.params
+            logprobs = None
+            excess = draw.excess_surprise
             if (count := params.top_logprobs) is not None:
                 drawn, top, top_ids, top_chances = next(scored)
                 shown = top_chances[:count] if params.reports_chances else ()
@@ -78,7 +81,8 @@ class _Scores:
     """The logprobs of the rows that ask for them, taken before any stage changes the logits."""
 
     def __init__(self, logits: Array, draws: Sequence[Draw], ops: DeviceArrays) -> None:
-        self._rows, self._ops = [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None], ops
+        self._rows = [row for row, draw in enumerate(draws) if draw.params.top_logprobs is not None]
+        self._ops = ops
         self._places = _places_of(self._rows, ops)
         self._logprobs = ops.log_softmax(logits[self._places])
         self._top_ids = ops.best_columns(self._logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
@@ -104,7 +108,8 @@ class Sampler:
     """One example of each plan that `replay` has graphs for."""
 
     def __init__(self, ops: DeviceArrays, max_rows: int) -> None:
-        self._ops, self._results = ops, ops.upload(np.zeros((2, max_rows), np.int64))
+        self._ops = ops
+        self._results = ops.upload(np.zeros((2, max_rows), np.int64))
         self._token_ids, self._peaks, self._chances = _split(self._results, ops.xp.float32)
         self._counts = TokenCounts(ops, max_rows)
         self.drawn = torch.as_tensor(self._token_ids)
@@ -113,7 +118,8 @@ class Sampler:
     @np.errstate(all="ignore")  # infinities are meant, and a NaN is reported through the peak
     def sample(self, tensor: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask] = {}) -> Samples:
         """The logits are [draws, vocabulary] in float32, and are overwritten. `masks` has the rows under a grammar."""
-        ops, logits = self._ops, self._ops.view(tensor)
+        ops = self._ops
+        logits = self._ops.view(tensor)
         draws = self._count_tokens(draws, logits.shape[1])
         scores = _Scores(logits, draws, ops) if any(draw.params.top_logprobs is not None for draw in draws) else None
         rows_by_plan = defaultdict[Plan | None, list[int]](list)
@@ -124,7 +130,8 @@ class Sampler:
                 continue
             for first in range(0, len(all_rows), _MAX_ROWS_AT_ONCE):
                 rows = all_rows[first : first + _MAX_ROWS_AT_ONCE]
-                places, group = _places_of(rows, ops), Group(plan, rows, [draws[row] for row in rows], masks)
+                places = _places_of(rows, ops)
+                group = Group(plan, rows, [draws[row] for row in rows], masks)
                 tokens = self.draw_rows(logits[places], places, group, ops)
                 if scores and plan:
                     scores.note_chances(rows, tokens, self._token_ids if plan.is_greedy else None)
@@ -148,7 +155,8 @@ class Sampler:
 
     def draw_rows(self, logits: Array, places: Array | slice, group: Group, ops: DeviceArrays) -> Candidates:
         """`logits` has only the group's rows. Their results go to `places`."""
-        plan, tokens = group.plan, Candidates(logits, group.draws, ops, self._counts)
+        plan = group.plan
+        tokens = Candidates(logits, group.draws, ops, self._counts)
         self._peaks[places] = ops.highest(logits)[:, 0]
         if plan is None:
             self._token_ids[places] = ops.per_draw(group.draws, lambda draw: draw.forced or 0, np.int64)[:, 0]
@@ -184,13 +192,17 @@ def run_stages(tokens: Candidates, plan: Plan, masks: Sequence[Mask | None]) -> 
 
 
 def _places_of(rows: list[int], ops: DeviceArrays) -> Array | slice:
-    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else ops.upload(np.array(rows))
+    if rows[-1] - rows[0] < len(rows):
+        return slice(rows[0], rows[-1] + 1)
+    return ops.upload(np.array(rows))
 
 
 def _draw(tokens: Candidates) -> Array:
     """A group of tokens first, then a token in it, which spares a running sum over the whole vocabulary."""
-    ops, weights = tokens.ops, tokens.weights
-    random_bits, (num_rows, width) = ops.per_draw(tokens.draws, Draw.random_bits, np.int64), weights.shape
+    ops = tokens.ops
+    weights = tokens.weights
+    random_bits = ops.per_draw(tokens.draws, Draw.random_bits, np.int64)
+    (num_rows, width) = weights.shape
     group_size = math.gcd(width, _GROUP) if width > 4 * _GROUP else 1
     if group_size == 1:
         return ops.pick(weights, random_bits[:, :1])

@@ -43,7 +43,9 @@ class ControlGuard:
                 return Traced.whole(forbidden.sub(self._escape, value), source)
             if isinstance(value, dict):
                 return {trace(key, source): trace(item, source) for key, item in value.items()}
-            return [trace(item, source) for item in value] if isinstance(value, list) else value
+            if isinstance(value, list):
+                return [trace(item, source) for item in value]
+            return value
 
         return trace
 
@@ -55,10 +57,12 @@ class ControlGuard:
 
     def find(self, rendered: Traced) -> Iterator[tuple[int, int, int]]:
         """(start, stop, token id) of each true control token, with any whitespace that it swallows."""
-        spans, cursor = rendered.spans, 0
+        spans = rendered.spans
+        cursor = 0
         stops = [span.stop for span in spans]
         for match in self._any.finditer(rendered):
-            control, (start, stop) = self._controls[match[0]], match.span()
+            control = self._controls[match[0]]
+            (start, stop) = match.span()
             index = bisect_right(stops, start)
             while index < len(spans) and spans[index].start < stop:
                 if control.is_special or spans[index].source.kind not in _MAY_HOLD_MARKUP:

@@ -17,7 +17,8 @@ class Detokenizer:
             return ""
         data = self._tokenizer.token_bytes(token_id)
         if self._strip_space:
-            data, self._strip_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._strip_space = False
         return self._decoder.decode(data)
 
     def flush(self) -> str:

@@ -36,7 +36,8 @@ class EmbeddingTable:
         endings = (_OUTPUT_NAME, *_INPUT_NAMES) if for_output else (*_INPUT_NAMES, _OUTPUT_NAME)
         if not (name := next((name for ending in endings for name in files if name.endswith(ending)), None)):
             raise LoadError("The checkpoint has no embedding table under a name that is known.")
-        self._file, self._name = files[name], name
+        self._file = files[name]
+        self._name = name
         self.num_rows: int = safe_open(self._file, "numpy").get_slice(name).get_shape()[0]
 
     def vector(self, token_id: int) -> Floats:

@@ -49,7 +49,8 @@ class MergeRules:
 
         There are none for a token that is taken whole from the vocabulary.
         """
-        pieces, merges = list(token), []
+        pieces = list(token)
+        merges = []
         while rules := [(self._numbers[pair], pair) for pair in pairwise(pieces) if pair in self._numbers]:
             number, pair = min(rules)
             pieces = merged(pieces, pair)

@@ -32,7 +32,9 @@ def render_prefill(messages: list[Message], render: Callable[[list[Message]], Tr
             raise TemplateError("The last message cannot be continued: the model's chat template does not show it.")
         # As in transformers, blanks at the end go if the template trims them.
         is_trimmed = not rendered.startswith(_MARK + " ", end)
-        return rendered[:end].rstrip() if prefill and is_trimmed else rendered[:end]
+        if prefill and is_trimmed:
+            return rendered[:end].rstrip()
+        return rendered[:end]
 
     prompt = render_up_to(text)
     if _without_blanks(prompt).endswith(_without_blanks(text)):

@@ -10,7 +10,9 @@ _BLANK = " "  # some templates refuse a turn that is empty
 
 def merge_leading_system(messages: list[Message]) -> list[Message]:
     leading = _leading_system(messages)
-    return [_merged(leading), *messages[len(leading) :]] if len(leading) > 1 else messages
+    if len(leading) > 1:
+        return [_merged(leading), *messages[len(leading) :]]
+    return messages
 
 
 def move_later_system(messages: list[Message]) -> list[Message]:

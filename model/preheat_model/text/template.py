@@ -120,7 +120,9 @@ def _to_json(
 
 
 def _to_text(value: Any) -> str:
-    return value if isinstance(value, str) else traced.describe(str(value), value)
+    if isinstance(value, str):
+        return value
+    return traced.describe(str(value), value)
 
 
 @jinja2.pass_environment

@@ -94,7 +94,9 @@ class Tokenizer:
         ]
 
     def control_id(self, text: str) -> int | None:
-        return self.controls[text].token_id if text in self.controls else None
+        if text in self.controls:
+            return self.controls[text].token_id
+        return None
 
     def name_of(self, token_id: int) -> str:
         """As the vocabulary writes it, such as `Ġthe`."""

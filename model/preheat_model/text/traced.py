@@ -79,12 +79,15 @@ class Traced(str):
         return self._locate(super().rsplit(sep, maxsplit), sep)
 
     def replace(self, old: str, new: str, /, count: SupportsIndex = -1) -> str:
-        return join(self.split(old, count), new) if old else super().replace(old, new, count)
+        if old:
+            return join(self.split(old, count), new)
+        return super().replace(old, new, count)
 
     def _locate(self, pieces: list[str], separator: str | None) -> list[str]:
         if len(pieces) > _MAX_PIECES:  # Each takes hundreds of bytes once it knows its source.
             raise ValueError(f"a text holds {separator!r} more than {_MAX_PIECES:,} times")
-        located, cursor = [], 0
+        located = []
+        cursor = 0
         for piece in pieces:
             cursor = self.index(piece, cursor)
             located.append(self[cursor : cursor + len(piece)])
@@ -94,7 +97,8 @@ class Traced(str):
 
 def concat(pieces: Iterable[str]) -> Traced:
     pieces = list(pieces)
-    spans, shift = [], 0
+    spans = []
+    shift = 0
     for piece in pieces:
         if isinstance(piece, Traced):
             spans += [Span(start + shift, stop + shift, source, offset) for start, stop, source, offset in piece.spans]

@@ -37,7 +37,9 @@ def key_of(request: Request) -> Key:
 
 class AccessControl:
     def __init__(self, app: ASGIApp, keys: KeyRing, rules: AccessRules) -> None:
-        self._app, self._keys, self._rules = app, keys, rules
+        self._app = app
+        self._keys = keys
+        self._rules = rules
         self._lookups = LRUCache[tuple[str, ...], tuple[float, Lookup]](4096)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -106,7 +106,9 @@ def documented(model: type[WireModel]) -> dict[str, Any]:
             if "$ref" in node:
                 return inline(definitions[node["$ref"].rpartition("/")[2]])
             return {key: inline(value) for key, value in node.items()}
-        return list(map(inline, node)) if isinstance(node, list) else node
+        if isinstance(node, list):
+            return list(map(inline, node))
+        return node
 
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": inline(schema)}}}}
 

@@ -27,7 +27,8 @@ class MarkerList:
     """Collects a request's markers, in order."""
 
     def __init__(self, options: Breakpoint, list_name: str) -> None:
-        self._default_ttl, self._list_name = options.ttl or "30m", list_name
+        self._default_ttl = options.ttl or "30m"
+        self._list_name = list_name
         self._controls: list[Marker] = []
         self._breakpoints: list[Marker] = []
 

@@ -33,7 +33,8 @@ def cache_routes(service: ChatService) -> APIRouter:
             message = "Only an admin key may see other tenants' cache."
             raise ForbiddenError(message, param="all_tenants", code="wrong_role")
         tenant = None if all_tenants else key.tenant
-        info, use = service.engine.require_info(), await service.engine.ask(MeasureUse(tenant))
+        info = service.engine.require_info()
+        use = await service.engine.ask(MeasureUse(tenant))
         tiers = {
             name: {
                 "tokens": use[name].num_tokens,

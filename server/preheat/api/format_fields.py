@@ -13,7 +13,9 @@ _SHAPE_KEYS = {"properties", "items", "enum", "const", "anyOf", "oneOf", "allOf"
 
 
 def _parsed(schema: Any) -> Any:
-    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+    if isinstance(schema, str):
+        return from_json(schema, allow_inf_nan=False)
+    return schema
 
 
 def _none_if_empty(schema: Any) -> Any:

@@ -20,13 +20,15 @@ from preheat.thread_pools import pool_for
 
 Body = TypeVar("Body", bound=GenerationBody)
 
-AFFINITY, AFFINITY_LENGTH = "preheat.affinity", 8
+AFFINITY = "preheat.affinity"
+AFFINITY_LENGTH = 8
 """A cluster's ingress names the conversation in the scope. Ids start with that name, for routing follow-ups."""
 
 
 class Gateway:
     def __init__(self, service: ChatService, keep_alive_seconds: float) -> None:
-        self.service, self._keep_alive_seconds = service, keep_alive_seconds
+        self.service = service
+        self._keep_alive_seconds = keep_alive_seconds
 
     async def read(self, request: Request, kind: type[Body]) -> tuple[Body, ChatRequest]:
         key = key_of(request)
@@ -45,7 +47,8 @@ class Gateway:
     async def generate(
         self, request: Request, kind: type[Body], reply: Callable[[Body, ChatRequest, Completion], Reply]
     ) -> Response:
-        key, limiter = key_of(request), self.service.limiter
+        key = key_of(request)
+        limiter = self.service.limiter
         request_id = kind.id_prefix + request.scope.get(AFFINITY, "") + secrets.token_hex(12)
         headers = {"x-request-id": request_id, "request-id": request_id}
         try:

@@ -9,7 +9,9 @@ from preheat.chat.service import ChatService
 
 
 def model_routes(service: ChatService) -> APIRouter:
-    router, name, started_at = APIRouter(prefix="/v1/models"), service.model.name, datetime.now(UTC)
+    router = APIRouter(prefix="/v1/models")
+    name = service.model.name
+    started_at = datetime.now(UTC)
 
     def describe_model() -> Json:
         max_context = service.engine.require_info().max_context

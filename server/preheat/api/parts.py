@@ -70,7 +70,9 @@ def as_parts(content: Any) -> Any:
 
 def _as_nested_parts(content: Any) -> Any:
     """The result of a vendor's own tool may be a single part."""
-    return [content] if isinstance(content, dict) else as_parts(content)
+    if isinstance(content, dict):
+        return [content]
+    return as_parts(content)
 
 
 Parts = Annotated[ShortList[Part], BeforeValidator(as_parts, json_schema_input_type=str | list[Part])]
@@ -130,4 +132,6 @@ def _decoded_text(data: str) -> str | None:
         text = base64.b64decode(encoded, validate=True).decode("utf-8-sig")
     except ValueError:
         return None
-    return None if "\0" in text or text.startswith("%PDF-") else text
+    if "\0" in text or text.startswith("%PDF-"):
+        return None
+    return text

@@ -33,13 +33,17 @@ class Reply(ABC):
     """Then each event has its `type` as its name. Otherwise the stream ends with `[DONE]`."""
 
     def __init__(self, completion: Completion) -> None:
-        self.completion, self.id, self.created_at = completion, completion.id, int(time.time())
+        self.completion = completion
+        self.id = completion.id
+        self.created_at = int(time.time())
 
     @property
     def caveats(self) -> Json:
         """The fields that tell what was asked for and is not enforced."""
         relaxations = self.completion.prepared[0].reading.relaxations
-        return {"relaxed_constraints": [each._asdict() for each in relaxations]} if relaxations else {}
+        if relaxations:
+            return {"relaxed_constraints": [each._asdict() for each in relaxations]}
+        return {}
 
     @abstractmethod
     async def whole(self, assessment: Assessment) -> Json: ...
@@ -91,13 +95,17 @@ class BlockReply(Reply):
         return events + self._close_last() if delta.ending else events
 
     def _close_last(self) -> list[Json]:
-        return self.close_block(len(self._opened) - 1, self._opened[-1]) if self._opened else []
+        if self._opened:
+            return self.close_block(len(self._opened) - 1, self._opened[-1])
+        return []
 
 
 class LiveResponse(Response):
     def __init__(self, reply: Reply, headers: dict[str, str], *, streams: bool, keep_alive_seconds: float) -> None:
         super().__init__()
-        self._reply, self._streams, self._keep_alive_seconds = reply, streams, keep_alive_seconds
+        self._reply = reply
+        self._streams = streams
+        self._keep_alive_seconds = keep_alive_seconds
         self._own_headers = headers
         self._keep_alive_at = time.monotonic() + keep_alive_seconds
         self._is_writing = False

@@ -181,7 +181,9 @@ class SamplingFields(WireModel):
         """A window of zero is the whole context, except under llama.cpp's name alone, where it is nothing."""
         if self.repetition_penalty_range is not None:
             return {"repetition_window": max(self.repetition_penalty_range, 0)}
-        return {"repetition_window": max(self.repeat_last_n, 0)} if self.repeat_last_n else {"repetition_penalty": 1}
+        if self.repeat_last_n:
+            return {"repetition_window": max(self.repeat_last_n, 0)}
+        return {"repetition_penalty": 1}
 
     def _dry(self) -> Dry | None:
         if not self.dry_multiplier or self.dry_base < 1:
@@ -200,7 +202,9 @@ class SamplingFields(WireModel):
         if not self.dynamic_temperature:
             return {"dynatemp_range": 0}
         low, high = sorted((self.dynatemp_min, self.dynatemp_max))
-        return {"temperature": (low + high) / 2, "dynatemp_range": (high - low) / 2} if self.dynatemp_max else {}
+        if self.dynatemp_max:
+            return {"temperature": (low + high) / 2, "dynatemp_range": (high - low) / 2}
+        return {}
 
     def _order(self) -> tuple[Stage, ...]:
         listed = self.samplers if self.samplers is not None else self.sampler_priority or []

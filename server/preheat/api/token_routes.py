@@ -65,7 +65,9 @@ class DescribeBody(WireModel):
 
 
 def token_routes(gateway: Gateway) -> APIRouter:
-    router, service, model = APIRouter(), gateway.service, gateway.service.model
+    router = APIRouter()
+    service = gateway.service
+    model = gateway.service.model
 
     async def answer(request: Request, work: Callable[[bytes], Json]) -> Response:
         service.limiter.take(key_of(request), "requests", 1)

@@ -44,12 +44,14 @@ class Text(NamedTuple):
 
 class Transcript:
     def __init__(self, cache_options: Breakpoint, list_name: str = "messages") -> None:
-        self.messages, self.tools = list[Message](), list[Tool]()
+        self.messages = list[Message]()
+        self.tools = list[Tool]()
         self.markers = MarkerList(cache_options, list_name)
         self.origins = {"messages": list_name}
 
     def add_message(self, role: str, text: Text, **fields: Any) -> None:
-        index, parts = len(self.messages), list(text.parts)
+        index = len(self.messages)
+        parts = list(text.parts)
         if index == MAX_MESSAGES:
             raise invalid(text.location, f"a conversation may have at most {MAX_MESSAGES:,} messages")
         if role == "assistant":
@@ -98,7 +100,9 @@ class Transcript:
 
 def _join(parts: Sequence[str]) -> tuple[str, list[int]]:
     """The text, and where each part ends. A line break goes between parts that would otherwise run together."""
-    pieces, ends, length = list[str](), [], 0
+    pieces = list[str]()
+    ends = []
+    length = 0
     for part in parts:
         if part:
             runs_on = pieces and not (pieces[-1][-1].isspace() or part[0].isspace())

@@ -24,7 +24,8 @@ def cost_fields(receipt: Receipt) -> Json:
 
 def completion_receipt(assessment: Assessment) -> Json:
     """OpenAI's fields, DeepSeek's hit and miss counts, the cost, and the cache report."""
-    receipt, prompt = assessment.receipt, assessment.receipt.prompt
+    receipt = assessment.receipt
+    prompt = assessment.receipt.prompt
     usage = {
         "prompt_tokens": prompt.total,
         "completion_tokens": receipt.output_tokens,

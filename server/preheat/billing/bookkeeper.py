@@ -16,8 +16,10 @@ from preheat.errors import StorageError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS, _TENDING_SECONDS = 0.25, 2
-_MAX_BATCH, _MAX_BACKLOG = 500, 100_000
+_RETRY_SECONDS = 0.25
+_TENDING_SECONDS = 2
+_MAX_BATCH = 500
+_MAX_BACKLOG = 100_000
 
 
 @dataclass
@@ -30,10 +32,12 @@ class _Task:
 
 class Bookkeeper:
     def __init__(self, database: Database) -> None:
-        self.database, self._presence = database, Presence(database.data_dir)
+        self.database = database
+        self._presence = Presence(database.data_dir)
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._tasks: list[_Task] = []
-        self._has_tasks, self._is_idle = asyncio.Event(), asyncio.Event()
+        self._has_tasks = asyncio.Event()
+        self._is_idle = asyncio.Event()
         self._has_reserved = False
         self._tended_at = 0.0
         self.is_failing = False
@@ -110,7 +114,8 @@ class Bookkeeper:
         tends = dead is not None and bool(dead or self._has_reserved)
         if not (batch or tends):
             return []
-        works, server_id = [task.work for task in batch], self._presence.server_id
+        works = [task.work for task in batch]
+        server_id = self._presence.server_id
         if self._has_reserved:
             self._presence.announce()
         with self.database.transaction(writes="ledger") as connection:

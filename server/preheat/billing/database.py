@@ -26,7 +26,9 @@ class Database:
     """Any thread may use it. A SQLite file is made when it is first needed."""
 
     def __init__(self, data_dir: Path, url: str | None = None) -> None:
-        self.data_dir, self.file, self.is_remote = data_dir, data_dir / "preheat.sqlite", bool(url)
+        self.data_dir = data_dir
+        self.file = data_dir / "preheat.sqlite"
+        self.is_remote = bool(url)
         self._url = _postgres_url(url) if url else sa.URL.create("sqlite", database=str(self.file))
         self._engine: sa.Engine | None = None
         self._checkpointer: Checkpointer | None = None
@@ -34,7 +36,9 @@ class Database:
 
     def __str__(self) -> str:
         """With no password."""
-        return f"the PostgreSQL database {self._url.database}" if self.is_remote else str(self.file)
+        if self.is_remote:
+            return f"the PostgreSQL database {self._url.database}"
+        return str(self.file)
 
     @property
     def exists(self) -> bool:
@@ -136,12 +140,16 @@ class Database:
 
 def upsert(connection: sa.Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
     """An insert that can say what to do on a conflict."""
-    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+    if connection.dialect.name == "sqlite":
+        return sqlite.insert(table)
+    return postgresql.insert(table)
 
 
 def _revision(connection: sa.Connection) -> str | None:
     is_versioned = sa.inspect(connection).has_table("alembic_version")
-    return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() if is_versioned else None
+    if is_versioned:
+        return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
+    return None
 
 
 def _postgres_url(text: str) -> sa.URL:

@@ -17,7 +17,8 @@ Role = Literal["user", "admin", "metrics"]
 
 STALE_SECONDS = 0.25
 """How long a server may go by what it last read of a key."""
-_MAX_NAME_LENGTH, _HINT_LENGTH = 64, 7
+_MAX_NAME_LENGTH = 64
+_HINT_LENGTH = 7
 
 
 class Key(NamedTuple):

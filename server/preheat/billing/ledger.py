@@ -30,7 +30,8 @@ class Entry(NamedTuple):
     ended_at: float
 
     def row(self) -> dict[str, Any]:
-        receipt, prompt = self.receipt, self.receipt.prompt
+        receipt = self.receipt
+        prompt = self.receipt.prompt
         return {
             "request": self.request_id,
             "ended_at": self.ended_at,
@@ -103,7 +104,8 @@ def spending(connection: sa.Connection, key_name: str) -> Spending:
 
 
 def reserve(connection: sa.Connection, claim: Claim, server_id: str) -> Grant:
-    key, now = read_key(connection, claim.key_name), time.time()
+    key = read_key(connection, claim.key_name)
+    now = time.time()
     if key is None or key.revoked_at:
         return Grant(None)
     if (left := spending(connection, key.name).left_of(key)) is None:
@@ -145,7 +147,8 @@ def record(connection: sa.Connection, entries: Sequence[Entry]) -> None:
     rows = [entry.row() for entry in entries]
     new = set(connection.scalars(upsert(connection, ledger).on_conflict_do_nothing().returning(ledger.c.request), rows))
     for table in (key_days, user_days) if new else ():
-        groups, sums = table.primary_key.columns.keys(), defaultdict[tuple[str, ...], Counter[str]](Counter)
+        groups = table.primary_key.columns.keys()
+        sums = defaultdict[tuple[str, ...], Counter[str]](Counter)
         for row in rows:
             if row["request"] in new:
                 sums[tuple(row[name] for name in groups)].update({name: row[name] for name in SUMMED}, requests=1)

@@ -53,16 +53,21 @@ class Prefixes:
     """Digests of a prompt's prefixes, for one owner and model."""
 
     def __init__(self, owner: Owner, model: str, token_ids: "array[int]") -> None:
-        self.owner, self.model, self._token_ids = owner, model, np.array(token_ids, "<i4")
+        self.owner = owner
+        self.model = model
+        self._token_ids = np.array(token_ids, "<i4")
 
     def __len__(self) -> int:
         return len(self._token_ids)
 
     def digests(self, lengths: Iterable[int]) -> dict[int, bytes]:
-        running, done, digests = hashlib.sha256(digest_fields(owner=self.owner.key, model=self.model)), 0, {}
+        running = hashlib.sha256(digest_fields(owner=self.owner.key, model=self.model))
+        done = 0
+        digests = {}
         for length in sorted(set(lengths)):
             running.update(self._token_ids[done:length].data)
-            digests[length], done = running.digest(), length
+            digests[length] = running.digest()
+            done = length
         return digests
 
     def blocks(self, length: int) -> bytes:
@@ -72,7 +77,8 @@ class Prefixes:
 
 class PinBook:
     def __init__(self, database: Database, *, min_tokens: int = 0) -> None:
-        self._database, self._min_tokens = database, max(min_tokens, 1)
+        self._database = database
+        self._min_tokens = max(min_tokens, 1)
 
     def settle(
         self, prompt: Prefixes, wishes: Sequence[Wish], *, arrived_at: float, max_tokens: int, is_quote: bool = False
@@ -94,7 +100,8 @@ class PinBook:
                     live = _pins_on(connection, prompt, time.time())
                     if is_quote:
                         connection.rollback()
-                pinning.statuses, pinning.live = [granted[wish] for wish in wishes], live
+                pinning.statuses = [granted[wish] for wish in wishes]
+                pinning.live = live
         except StorageError as error:
             logger.error("%s Pins that cannot be recorded are not charged.", error)
         return pinning
@@ -116,7 +123,8 @@ class PinBook:
     def _grant(self, connection: sa.Connection, prompt: Prefixes, wish: Wish, share: PinShare) -> PinStatus:
         if wish.num_tokens < self._min_tokens:
             return "too_short"
-        now, (digest,) = time.time(), prompt.digests([wish.num_tokens]).values()
+        now = time.time()
+        (digest,) = prompt.digests([wish.num_tokens]).values()
         same = pins.c.digest == digest
         if old_ttl := connection.scalar(sa.select(pins.c.ttl_seconds).where(same, pins.c.expires_at > now)):
             if digest in share.excess:
@@ -124,7 +132,8 @@ class PinBook:
             ttl = max(old_ttl, wish.ttl_seconds)
             connection.execute(pins.update().where(same).values(ttl_seconds=ttl, expires_at=now + ttl))
             return "pinned"
-        tenant, blocks = prompt.owner.tenant, prompt.blocks(wish.num_tokens)
+        tenant = prompt.owner.tenant
+        blocks = prompt.blocks(wish.num_tokens)
         if not share.has_room_for(PinSize(digest, wish.num_tokens, blocks)):
             return "no_room"
         identity = {"digest": digest, "tenant": tenant, "owner": prompt.owner.key, "model": prompt.model}

@@ -11,7 +11,8 @@ class Presence:
     """Where the folder cannot be written, nobody is known to be dead."""
 
     def __init__(self, data_dir: Path) -> None:
-        self.server_id, self._folder = secrets.token_hex(8), data_dir / "servers"
+        self.server_id = secrets.token_hex(8)
+        self._folder = data_dir / "servers"
         self._lock: IO[bytes] | None = None
 
     def announce(self) -> None:

@@ -29,7 +29,8 @@ class Prices:
     @classmethod
     def parse(cls, stated: Mapping[str, Any], source: str) -> Self:
         """What a price file leaves out follows from `input`, in the ratios of its preset."""
-        names, given = [field.name for field in fields(cls)], dict[str, int]()
+        names = [field.name for field in fields(cls)]
+        given = dict[str, int]()
         preset = str(stated.get("preset", "anthropic")).strip().lower()
         if preset not in PRESETS:
             raise SettingsError(f"preset in {source}: must be one of {', '.join(PRESETS)}.")

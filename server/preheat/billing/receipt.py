@@ -70,7 +70,8 @@ class Receipt:
 
     @property
     def costs(self) -> dict[str, int]:
-        prompt, prices = self.prompt, self.prices
+        prompt = self.prompt
+        prices = self.prices
         return {
             "uncached_input": prompt.plain * prices.input,
             "cached_input": prompt.cached * prices.cached,

@@ -30,7 +30,8 @@ def json_row(query: UsageQuery, row: Row) -> Row:
 
 def write_csv(query: UsageQuery, rows: Iterable[Row], target: TextIO) -> None:
     """Amounts are exact."""
-    writer, columns = csv.writer(target), query.columns
+    writer = csv.writer(target)
+    columns = query.columns
     writer.writerow(columns)
     writer.writerows(
         [_as_cell(row[name]) if name in _NAMES else _spelled(name, row) for name in columns] for row in rows
@@ -47,12 +48,12 @@ def table_lines(query: UsageQuery, rows: Sequence[Row]) -> Iterator[str]:
 
     def cell(name: str, row: Row) -> str:
         if name in query.labels:
-            return "" if row is total else escape_controls(_spelled(name, row)) or "-"
-        return (
-            f"${exact_dollars(row[name])}"
-            if name in AMOUNTS
-            else format(row[name], ".1%" if name == "hit_rate" else ",")
-        )
+            if row is total:
+                return ""
+            return escape_controls(_spelled(name, row)) or "-"
+        if name in AMOUNTS:
+            return f"${exact_dollars(row[name])}"
+        return format(row[name], ".1%" if name == "hit_rate" else ",")
 
     lines = [[cell(name, row) for name in columns] for row in [*rows, total][: len(rows) + bool(query.labels)]]
     if query.labels:
@@ -69,7 +70,9 @@ def _pico(name: str, row: Row) -> int:
 def _spelled(name: str, row: Row) -> str:
     if name == "ended_at":
         return datetime.fromtimestamp(row[name], UTC).isoformat(timespec="seconds")
-    return exact_dollars(_pico(name, row)) if name in _MONEY else str(row[name])
+    if name in _MONEY:
+        return exact_dollars(_pico(name, row))
+    return str(row[name])
 
 
 def _as_cell(name: str) -> str:

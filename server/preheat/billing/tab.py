@@ -48,7 +48,8 @@ class Tab:
         if self.is_metered:
             self.bookkeeper.require_working()
         self.limiter.take(self.key, "tokens", needs.prompt_tokens)
-        prices, self._needs = self.prices, needs
+        prices = self.prices
+        self._needs = needs
         prompt_price = max(prices.input, prices.short_pin * needs.may_pin, prices.long_pin * needs.may_pin)
         self._least = needs.prompt_tokens * prompt_price + needs.least_output_tokens * prices.output
         if self.key.has_budget:

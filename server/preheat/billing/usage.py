@@ -30,7 +30,9 @@ class UsageQuery(NamedTuple):
 
     @property
     def labels(self) -> Sequence[str]:
-        return _OF_A_REQUEST if "request" in self.groups else self.groups
+        if "request" in self.groups:
+            return _OF_A_REQUEST
+        return self.groups
 
     @property
     def columns(self) -> list[str]:
@@ -65,7 +67,8 @@ def read_usage(database: Database, query: UsageQuery, limit: int | None = None) 
         sums = [*(sa.func.sum(table.c[name]) for name in COUNTS), *split_sum(table.c.cost), *split_sum(table.c.saved)]
         summed = sa.select(*groups, *sums).where(*conditions).group_by(*groups).order_by(*groups).limit(limit)
         for row in connection.execute(summed):
-            labels, counts = row[: len(groups)], [int(count or 0) for count in row[len(groups) : -4]]
+            labels = row[: len(groups)]
+            counts = [int(count or 0) for count in row[len(groups) : -4]]
             values = [*labels, *counts, join_sum(row[-4:-2]), join_sum(row[-2:])]
             yield with_hit_rate(dict(zip([*query.groups, *COUNTS, *AMOUNTS], values, strict=True)))
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from preheat.cache.index import Match, PrefixIndex
 from preheat.cache.nodes import TOKEN_BYTES, PageNode
 
-_MAX_RIVALS, _MAX_BRANCHES = 4, 64
+_MAX_RIVALS = 4
+_MAX_BRANCHES = 64
 _MAX_REMOVED_TOKENS = 32_768  # how much longer than the prompt a rival is followed
 _MIN_REMAINDER = 8
 _RUN = 16  # shorter runs of tokens recur by chance
@@ -42,7 +43,8 @@ def recurring(token_ids: "array[int]", rival: "array[int]") -> NDArray[np.bool_]
     """[tokens]: which of them lie in a run that the rival has too."""
     if min(len(token_ids), len(rival)) < _RUN:
         return np.zeros(len(token_ids), bool)
-    ours, theirs = _run_hashes(token_ids), np.sort(_run_hashes(rival))
+    ours = _run_hashes(token_ids)
+    theirs = np.sort(_run_hashes(rival))
     starts = theirs.take(theirs.searchsorted(ours), mode="clip") == ours  # `isin` takes several times as long
     return np.convolve(starts, np.ones(_RUN, int)) > 0
 

@@ -52,8 +52,10 @@ class EvictionQueue:
     """By rank among the tenants that have more than their share, and live pins last."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._size = capacity, 0
-        self._plain, self._pinned = defaultdict[str, _Heap[PageNode]](_Heap), _Heap[PageNode]()
+        self._capacity = capacity
+        self._size = 0
+        self._plain = defaultdict[str, _Heap[PageNode]](_Heap)
+        self._pinned = _Heap[PageNode]()
         self._last_uses: dict[str, float] = {}
 
     def __len__(self) -> int:

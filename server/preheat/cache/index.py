@@ -31,19 +31,23 @@ class Match(NamedTuple):
 
     @property
     def nodes(self) -> list[PageNode]:
-        return [*self.whole, self.partial] if self.partial else self.whole
+        if self.partial:
+            return [*self.whole, self.partial]
+        return self.whole
 
 
 class PrefixIndex:
     def __init__(self, model_key: bytes, *, max_tombstones: int = 65_536) -> None:
-        self.model_key, self._max_tombstones = model_key, max_tombstones
+        self.model_key = model_key
+        self._max_tombstones = max_tombstones
         self.roots: dict[Owner, Root] = {}
         self.nodes: dict[bytes, PageNode] = {}
         self._tombstones = OrderedDict[PageNode, None]()
 
     def match(self, owner: Owner, token_ids: "array[int]") -> Match:
         """The longest prefix that is known, tombstones included."""
-        data, whole = token_ids.tobytes(), list[PageNode]()
+        data = token_ids.tobytes()
+        whole = list[PageNode]()
         node: Node | None = self.roots.get(owner)
         for start in range(0, len(data) - FULL_PAGE_BYTES + 1, FULL_PAGE_BYTES) if node else ():
             assert node
@@ -65,12 +69,15 @@ class PrefixIndex:
 
     def child(self, parent: Node, tokens: bytes) -> PageNode | None:
         if len(parent.children) == 1:  # the usual case, and five times as fast as hashing
-            return parent.children[0] if parent.children[0].tokens == tokens else None
+            if parent.children[0].tokens == tokens:
+                return parent.children[0]
+            return None
         return self.nodes.get(page_key(parent.key, tokens))
 
     def neighbours(self, parent: Node, tokens: bytes, count: int) -> tuple[list[PageNode], list[PageNode]]:
         """Children that sort before `tokens`, and children that do not, each nearest first."""
-        children, place = parent.children, bisect_left(parent.children, tokens, key=_by_tokens)
+        children = parent.children
+        place = bisect_left(parent.children, tokens, key=_by_tokens)
         return children[max(place - count, 0) : place][::-1], children[place : place + count]
 
     def root(self, owner: Owner) -> Root:
@@ -103,7 +110,8 @@ class PrefixIndex:
 
     def remove(self, leaf: PageNode) -> None:
         while True:
-            parent, siblings = leaf.parent, leaf.parent.children
+            parent = leaf.parent
+            siblings = leaf.parent.children
             del self.nodes[leaf.key], siblings[bisect_left(siblings, leaf.tokens, key=_by_tokens)]
             self._tombstones.pop(leaf, None)
             if siblings or not isinstance(parent, PageNode) or not parent.is_tombstone or parent in self._tombstones:

@@ -34,7 +34,9 @@ class Scope(NamedTuple):
 
     def owner_for_job(self) -> Owner:
         """With no cache, the owner is the job's alone. Its choices still share the prompt, and resume from it."""
-        return self.owner if self.uses_cache else Owner(self.tenant, secrets.token_bytes(32))
+        if self.uses_cache:
+            return self.owner
+        return Owner(self.tenant, secrets.token_bytes(32))
 
     @property
     def owner(self) -> Owner:

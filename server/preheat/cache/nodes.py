@@ -84,7 +84,8 @@ class PageNode(Node):
 
 def common_tokens(first: "bytes | array[int]", second: "bytes | array[int]") -> int:
     """The length of the prefix that two runs of token ids share."""
-    left, right = np.frombuffer(first, np.intc), np.frombuffer(second, np.intc)
+    left = np.frombuffer(first, np.intc)
+    right = np.frombuffer(second, np.intc)
     length = min(len(left), len(right))
     differences = np.flatnonzero(left[:length] != right[:length])
     return int(differences[0]) if len(differences) else length

@@ -39,7 +39,9 @@ class Lease:
 
 class PagePool:
     def __init__(self, num_pages: int, index: PrefixIndex, clock: Callable[[], float] = time.time) -> None:
-        self.num_pages, self.index, self.clock = num_pages, index, clock
+        self.num_pages = num_pages
+        self.index = index
+        self.clock = clock
         self._num_touched = 0  # higher pages have never been used, and so take no memory on a CPU
         self._freed: list[int] = []
         self._idle = EvictionQueue(num_pages)
@@ -95,12 +97,14 @@ class PagePool:
 
     def take_copies(self) -> list[tuple[int, int]]:
         """(source, target) pages, to be copied in this order before the next forward pass or load."""
-        copies, self._copies = self._copies, []
+        copies = self._copies
+        self._copies = []
         return copies
 
     def take_changed(self) -> list[PageNode]:
         """Nodes that the lower tiers should hear of, because they are new, used, pinned or gone."""
-        changed, self._changed = self._changed, []
+        changed = self._changed
+        self._changed = []
         return changed
 
     def publish(self, lease: Lease, token_ids: "array[int]", num_computed: int) -> None:
@@ -113,8 +117,10 @@ class PagePool:
         lease.tail = lease.cover = None
         first = len(lease.nodes)
         for start in range(first * PAGE_SIZE, num_computed, PAGE_SIZE):
-            place, tokens = len(lease.nodes), token_ids[start : min(start + PAGE_SIZE, num_computed)].tobytes()
-            parent, is_full = lease.nodes[-1] if lease.nodes else lease.root, len(tokens) == FULL_PAGE_BYTES
+            place = len(lease.nodes)
+            tokens = token_ids[start : min(start + PAGE_SIZE, num_computed)].tobytes()
+            parent = lease.nodes[-1] if lease.nodes else lease.root
+            is_full = len(tokens) == FULL_PAGE_BYTES
             node = self._node_for(lease, parent, tokens)
             if node.tokens == tokens:
                 _retain([node], lease.retention)
@@ -204,7 +210,8 @@ class PagePool:
         node = self.index.insert(lease.root, parent, tokens)
         is_extended = before is not None and tokens.startswith(before.tokens)
         if before and is_extended and not before.num_users and lease.retention >= before.retention:
-            node.rank, node.pinned_until = before.rank, before.pinned_until
+            node.rank = before.rank
+            node.pinned_until = before.pinned_until
             self.discard(before)
             if before in self.index:
                 self.index.remove(before)
@@ -240,7 +247,8 @@ class PagePool:
         return self._detach(self._idle.pop(tenant, self.clock()))
 
     def _detach(self, node: PageNode) -> int:
-        page, node.page = node.page, None
+        page = node.page
+        node.page = None
         assert page is not None
         node.num_moves += 1
         self._idle.discard(node)

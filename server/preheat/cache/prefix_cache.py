@@ -57,7 +57,10 @@ class TierUse(NamedTuple):
 class PrefixCache:
     def __init__(self, pool: PagePool, tiers: Sequence[Tier] = (), *, expiry_seconds: float = WEEK_SECONDS) -> None:
         """`tiers` is fastest first."""
-        self.pool, self.index, self.tiers, self._expiry_seconds = pool, pool.index, tiers, expiry_seconds
+        self.pool = pool
+        self.index = pool.index
+        self.tiers = tiers
+        self._expiry_seconds = expiry_seconds
         self.returns = ReturnModel()
 
     def adopt(self, rows: Iterable[Row], tier_name: str) -> None:
@@ -69,12 +72,15 @@ class PrefixCache:
                 node = self.index.insert(root, parent, row.tokens)
                 node.tiers = (tier_name,)
                 node.retention = Retention.DISK
-                node.used_at, node.rank, node.pinned_until = row.used_at, row.rank, row.pinned_until
+                node.used_at = row.used_at
+                node.rank = row.rank
+                node.pinned_until = row.pinned_until
             self.index.drop_if_unused(root)
 
     def look_up(self, owner: Owner, token_ids: "array[int]", compute_seconds: ComputeSeconds) -> Hit:
         """Changes nothing."""
-        known, is_fresh = self.index.match(owner, token_ids), self._freshness()
+        known = self.index.match(owner, token_ids)
+        is_fresh = self._freshness()
         resident = self.index.narrow(known, lambda node: node.page is not None and is_fresh(node))
         first = len(resident.whole)
 
@@ -87,13 +93,15 @@ class PrefixCache:
             if (gain := stored.num_tokens - resident.num_tokens) <= 0:
                 break
             loads = [(next(tiers[name] for name in tiers if name in node.tiers), node) for node in stored.nodes[first:]]
-            seconds, pages = compute_seconds(resident.num_tokens, gain), Counter(tier for tier, _ in loads)
+            seconds = compute_seconds(resident.num_tokens, gain)
+            pages = Counter(tier for tier, _ in loads)
             if all(tier.beats(share, seconds * share / len(loads)) for tier, share in pages.items()):
                 return Hit(known, Match(owner, known.data, resident.whole), loads, stored.num_tokens)
         return Hit(known, resident, [], resident.num_tokens)
 
     def note_request(self, known: Match, num_tokens: int) -> Visit:
-        now, previous = self.pool.clock(), last_visit(known)
+        now = self.pool.clock()
+        previous = last_visit(known)
         visit = self.returns.observe(known, num_tokens, now)
         if previous and visit.turn:  # what the last turn computed and this one left behind, such as reasoning, is spent
             self.pool.demote_branch(previous.last_key, known.whole, now - _SPENT_GAPS * self.returns.gap)
@@ -103,7 +111,9 @@ class PrefixCache:
         lost = hit.known.nodes[hit.num_tokens // PAGE_SIZE :]
         has_expired = bool(lost) and not self._freshness()(lost[-1])
         evidence = Evidence(hit.known.num_tokens, None, find_rivals(self.index, hit.known))
-        return evidence if hit.is_declined else evidence._replace(loss="expired" if has_expired else "evicted")
+        if hit.is_declined:
+            return evidence
+        return evidence._replace(loss="expired" if has_expired else "evicted")
 
     def write_behind(self, compute_seconds: ComputeSeconds) -> None:
         if changed := self.pool.take_changed():
@@ -138,7 +148,9 @@ class PrefixCache:
             self.pool.discard(node)
 
     def use_of(self, tenant: str | None) -> dict[str, TierUse]:
-        tokens, pages, is_fresh = Counter[str](), Counter[str](), self._freshness()
+        tokens = Counter[str]()
+        pages = Counter[str]()
+        is_fresh = self._freshness()
         for root in (root for owner, root in self.index.roots.items() if Selection(tenant).covers(owner)):
             for node in filter(is_fresh, root.descendants()):
                 for name in node.tiers if node.page is None else (DEVICE, *node.tiers):

@@ -35,15 +35,19 @@ class ReturnModel:
     @property
     def gap(self) -> float:
         """The usual seconds between turns, or zero until one has been seen."""
-        return self._gap_sum / self._gap_pages if self._gap_pages else 0.0
+        if self._gap_pages:
+            return self._gap_sum / self._gap_pages
+        return 0.0
 
     def observe(self, known: Match, num_tokens: int, now: float) -> Visit:
-        visit, previous = Visit(now, num_tokens // PAGE_SIZE), last_visit(known)
+        visit = Visit(now, num_tokens // PAGE_SIZE)
+        previous = last_visit(known)
         if previous and previous.returned_after is None:
             previous.returned_after = gap = max(now - previous.at, 0.01)
             self._gap_sum = self._gap_sum * _MEMORY + previous.num_pages * gap
             self._gap_pages = self._gap_pages * _MEMORY + previous.num_pages
-            visit.turn, visit.pace = previous.turn + 1, (previous.pace + gap) / 2 if previous.turn else gap
+            visit.turn = previous.turn + 1
+            visit.pace = (previous.pace + gap) / 2 if previous.turn else gap
         novelty = math.log1p((num_tokens - known.num_tokens) / PAGE_SIZE)
         self._num_visits += 1
         share = max(1 / self._num_visits, 1 - _MEMORY)
@@ -58,7 +62,9 @@ class ReturnModel:
 
     def bonus(self, visit: Visit | None) -> float:
         """In seconds."""
-        return _STRENGTH * self.gap * (self._log_odds(visit) - self._weights[0]) if visit else 0.0
+        if visit:
+            return _STRENGTH * self.gap * (self._log_odds(visit) - self._weights[0])
+        return 0.0
 
     def _features(self, visit: Visit, novelty: float) -> tuple[float, ...]:
         if not visit.turn:

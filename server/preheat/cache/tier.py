@@ -37,16 +37,24 @@ _COMPLAINT_SECONDS = 60
 class Tier:
     def __init__(self, store: Store, index: PrefixIndex, mover: PageMover, post: Post, write_rate: float) -> None:
         """`write_rate` is in bytes a second."""
-        self.store, self.name, self._index, self._mover, self._post = store, store.name, index, mover, post
-        self._write_rate, self._written_until = write_rate, -math.inf
+        self.store = store
+        self.name = store.name
+        self._index = index
+        self._mover = mover
+        self._post = post
+        self._write_rate = write_rate
+        self._written_until = -math.inf
         self.is_worth_writing = True
-        self._seconds_per_page, self._measured_at, self._complained_at = 0.0, -math.inf, -math.inf
+        self._seconds_per_page = 0.0
+        self._measured_at = -math.inf
+        self._complained_at = -math.inf
 
         self._changed = threading.Condition()
         self._pending: dict[PageNode, None] = {}
         self._erasures: list[tuple[Selection, Future[None]]] = []
         self._flushes: list[Future[None]] = []
-        self._due_at, self._is_closing = math.inf, False
+        self._due_at = math.inf
+        self._is_closing = False
         self._unposted: set[PageNode] = set()  # saved, but the scheduler's thread has yet to hear of it
         self._loader = ThreadPoolExecutor(1, f"{self.name} loader")
         self._writer = threading.Thread(target=self._write_behind, name=f"{self.name} writer", daemon=True)
@@ -81,7 +89,8 @@ class Tier:
 
         def finish(count: int, seconds: float) -> None:
             if seconds > _NEGLIGIBLE_SECONDS and count >= 8:  # smaller loads measure only the latency
-                self._seconds_per_page, self._measured_at = seconds / count, time.monotonic()
+                self._seconds_per_page = seconds / count
+                self._measured_at = time.monotonic()
             self._note([], [node.key for node in nodes[count:]])  # they will be computed, and so saved again
             done(count)
 
@@ -109,7 +118,9 @@ class Tier:
         self._writer.join(seconds)
 
     def _recent_seconds_per_page(self) -> float:
-        return self._seconds_per_page if time.monotonic() < self._measured_at + _RATE_LIFETIME_SECONDS else 0.0
+        if time.monotonic() < self._measured_at + _RATE_LIFETIME_SECONDS:
+            return self._seconds_per_page
+        return 0.0
 
     def _note(self, saved: list[PageNode], gone: list[bytes]) -> None:
         for node in filter(None, map(self._index.nodes.get, gone)):
@@ -141,8 +152,13 @@ class Tier:
                     and (wait := min(self._due_at, tidy_at) - time.monotonic()) > 0
                 ):
                     self._changed.wait(wait)
-                erasures, flushes, self._erasures, self._flushes = self._erasures, self._flushes, [], []
-                nodes, self._pending, self._due_at = list(self._pending), {}, math.inf
+                erasures = self._erasures
+                flushes = self._flushes
+                self._erasures = []
+                self._flushes = []
+                nodes = list(self._pending)
+                self._pending = {}
+                self._due_at = math.inf
                 is_last_round = self._is_closing
             for selection, erased in erasures:
                 try:
@@ -160,7 +176,9 @@ class Tier:
                 return
 
     def _update(self, nodes: list[PageNode]) -> None:
-        stored, unstored, dropped = [], [], []
+        stored = []
+        unstored = []
+        dropped = []
         for node in nodes:
             is_stored = self.name in node.tiers or node in self._unposted
             if node not in self._index:
@@ -198,7 +216,8 @@ class Tier:
             self._due_at = min(self._due_at, self._written_until)
 
     def _fetch(self, node: PageNode, target: Buffer) -> bool:
-        num_moves, page = node.num_moves, node.page
+        num_moves = node.num_moves
+        page = node.page
         if page is None or node.root.is_erased:
             return False
         self._mover.read_page(page, node.num_tokens, target)

@@ -229,4 +229,5 @@ class Completion:
         now = time.time()
         latency = self.metrics.token_gap_seconds if self._last_token_at else self.metrics.first_token_seconds
         latency.observe(now - (self._last_token_at or self.arrived_at))
-        self._first_token_at, self._last_token_at = self._first_token_at or now, now
+        self._first_token_at = self._first_token_at or now
+        self._last_token_at = now

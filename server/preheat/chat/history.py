@@ -52,7 +52,8 @@ class LocalHistoryStore:
     """In memory. Each tenant's least recently used go first."""
 
     def __init__(self, max_bytes: int = MAX_BYTES_PER_TENANT) -> None:
-        self._max_bytes, self._lock = max_bytes, threading.Lock()
+        self._max_bytes = max_bytes
+        self._lock = threading.Lock()
         self._tenants = defaultdict[str, LRUCache[str, _Entry]](lambda: LRUCache(max_bytes, lambda entry: entry.size))
 
     def put(self, scope: Scope, reply_id: str, history: History) -> None:

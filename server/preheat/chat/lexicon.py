@@ -21,7 +21,8 @@ class Lexicon:
     """Merge rules and embeddings are read when they are first needed."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._checkpoint, self._tokenizer = checkpoint, tokenizer
+        self._checkpoint = checkpoint
+        self._tokenizer = tokenizer
 
     @cached_property
     def _rules(self) -> MergeRules:
@@ -39,7 +40,9 @@ class Lexicon:
     def explain(self, token_ids: Iterable[int]) -> list[Json]:
         def merges(token: Json) -> list[Json]:
             is_control = token["name"] in self._tokenizer.controls
-            return [] if is_control else [merge._asdict() for merge in self._rules.trace(token["name"])]
+            if is_control:
+                return []
+            return [merge._asdict() for merge in self._rules.trace(token["name"])]
 
         return [token | {"merges": merges(token)} for token in map(self.describe, token_ids)]
 
@@ -55,7 +58,8 @@ class Lexicon:
         """A token's place in embedding space."""
         self.check([token_id], "token")
         table = EmbeddingTable(self._checkpoint)
-        vector, neighbours = table.vector(token_id), table.neighbours(token_id, count, self._tokenizer.size)
+        vector = table.vector(token_id)
+        neighbours = table.neighbours(token_id, count, self._tokenizer.size)
         place = {"embedding": vector.tolist(), "norm": float(np.linalg.norm(vector))}
         return self.describe(token_id) | place | {"neighbours": self._listed(neighbours)}
 
@@ -69,7 +73,9 @@ class Lexicon:
     def text_of(self, token_ids: Sequence[int]) -> str:
         self.check(token_ids, "tokens")
         text = self._tokenizer.spell(token_ids).decode(errors="replace")
-        return text.removeprefix(" ") if self._tokenizer.strips_first_space else text
+        if self._tokenizer.strips_first_space:
+            return text.removeprefix(" ")
+        return text
 
     def check(self, token_ids: Sequence[int], path: str) -> None:
         require_token_ids(token_ids, self._tokenizer.size, path)

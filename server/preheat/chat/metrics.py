@@ -50,7 +50,8 @@ class Metrics(Collector):
         self._misses = counter("cache_misses", "Requests that lost cached work.", "reason", HINTS)
         self._lost_tokens = counter("cache_lost_tokens", "The tokens that those requests lost.", "reason", HINTS)
         # Whole numbers, so that the totals are exactly the sums of the receipts.
-        self._tokens, self._costs = dict.fromkeys(TOKEN_KINDS, 0), dict.fromkeys(TOKEN_KINDS, 0)
+        self._tokens = dict.fromkeys(TOKEN_KINDS, 0)
+        self._costs = dict.fromkeys(TOKEN_KINDS, 0)
         self._saved = self._credited = self._num_hits = 0
         registry.register(self)
 
@@ -78,7 +79,8 @@ class Metrics(Collector):
         yield from (tokens, costs)
         yield from self._path_metrics()
 
-        engine, load = self._engine, self._engine.load
+        engine = self._engine
+        load = self._engine.load
         for name, meaning, value in (
             ("saved_dollars", "What cached tokens would have cost in addition.", dollars(self._saved)),
             ("pin_credit_dollars", "Refunds for pinned tokens that were computed again.", dollars(self._credited)),

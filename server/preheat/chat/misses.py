@@ -30,7 +30,9 @@ _OPENING_REPORTS: dict[Change, tuple[str, str]] = {
     "system_removed": ("system", "The system prompt was removed since an earlier request. Send it with every request."),
 }
 
-_MIN_RECURRING, _MIN_DROPPED = 32, 16  # tokens, the template's aside
+# tokens, the template's aside
+_MIN_RECURRING = 32
+_MIN_DROPPED = 16
 _DEEP_IN_TEMPLATE = 4  # tokens of its own text, which is more than a role's name
 _NEAR_CHARACTERS = 24
 _OPENING_TOKENS = 8192  # of an earlier prompt, which is enough to tell what it began with
@@ -110,7 +112,8 @@ class _Examiner:
 
     def _first_difference(self, parting: int, rival: "array[int]") -> int:
         """Tokens can differ before their text does. This is the first character that differs."""
-        old, prompt = self._tokenizer.spell(rival[:64]), self._prompt
+        old = self._tokenizer.spell(rival[:64])
+        prompt = self._prompt
         for index in range(parting, min(parting + 64, len(prompt.token_ids))):
             new = self._tokenizer.token_bytes(prompt.token_ids[index])
             if not old.startswith(new):
@@ -131,7 +134,8 @@ class _Examiner:
             return 0
         stop = first + int((prompt.span_indices[first:] == index).sum())
         ending = next((i for i, token_id in enumerate(rival) if token_id in self._tokenizer.special_ids), len(rival))
-        old, new = self._tokenizer.spell(rival[:ending]), self._tokenizer.spell(prompt.token_ids[first:stop]).strip()
+        old = self._tokenizer.spell(rival[:ending])
+        new = self._tokenizer.spell(prompt.token_ids[first:stop]).strip()
         for written in (old.strip(), _LEADING_REASONING.sub(b"", old).strip()):
             # The cache lacks a reply's last token, and may have a few past its stop string.
             if written and new and (new.startswith(written) or written.startswith(new)):

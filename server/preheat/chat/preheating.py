@@ -20,7 +20,8 @@ from preheat_model.text.prompt import Conversation, PromptBuilder
 from preheat_model.text.template import Message
 
 _PAUSE_SECONDS = 0.05  # a program that answers at once should not find a step in its way
-_MAX_WAITING, _MAX_AGE_SECONDS = 64, 300
+_MAX_WAITING = 64
+_MAX_AGE_SECONDS = 300
 
 
 @dataclass(eq=False)
@@ -33,7 +34,8 @@ class _Turn:
 
 class Preheater:
     def __init__(self, prompts: PromptBuilder, engine: Engine) -> None:
-        self._prompts, self._engine = prompts, engine
+        self._prompts = prompts
+        self._engine = engine
         self._turns: deque[_Turn] = deque(maxlen=_MAX_WAITING)
         self._task: asyncio.Task[None] | None = None
 

@@ -20,11 +20,13 @@ class SharedHistoryStore:
     """Each tenant's oldest go first."""
 
     def __init__(self, database: Database, max_bytes: int = MAX_BYTES_PER_TENANT) -> None:
-        self._database, self._max_bytes = database, max_bytes
+        self._database = database
+        self._max_bytes = max_bytes
         self._bytes_until_trim = Counter[str]()
 
     def put(self, scope: Scope, reply_id: str, history: History) -> None:
-        data, tenant = history.encode(), scope.tenant
+        data = history.encode()
+        tenant = scope.tenant
         row = {"id": reply_id, "tenant": tenant, "owner": scope.owner.key, "stored_at": time.time(), "data": data}
         self._bytes_until_trim[tenant] -= len(data)
         with self._database.transaction(writes=f"histories of {tenant}") as connection:
@@ -61,7 +63,8 @@ class ErasureBoard:
     """KV is local, so each server must erase its own. A file notes how far it got, in case it was down meanwhile."""
 
     def __init__(self, database: Database) -> None:
-        self._database, self._server_id = database, secrets.token_hex(8)
+        self._database = database
+        self._server_id = secrets.token_hex(8)
         self._file: Path = database.data_dir / "erasures-done"
         self._num_done = 0
         with contextlib.suppress(OSError, ValueError):

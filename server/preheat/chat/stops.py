@@ -31,7 +31,9 @@ class StopStrings:
         self.originals |= zip(marked, stops, strict=True)
 
     def without_marks(self, text: str) -> str:
-        return text.encode(errors="ignore").decode() if self.marks else text
+        if self.marks:
+            return text.encode(errors="ignore").decode()
+        return text
 
 
 class StopScanner:

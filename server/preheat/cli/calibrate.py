@@ -15,7 +15,8 @@ from preheat.errors import SettingsError
 from preheat.logs import configure_logging
 from preheat.startup.settings import Settings
 
-_SECONDS_EACH, _REPLY_TOKENS = 3, 32
+_SECONDS_EACH = 3
+_REPLY_TOKENS = 32
 
 
 class Load(NamedTuple):

@@ -58,7 +58,8 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
 
         _, *own = inspect.signature(command).parameters.values()
         parameters = own + [_parameter(name, Settings.model_fields[name]) for name in names]
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__name__ = command.__name__
+        run.__doc__ = command.__doc__
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -107,4 +107,6 @@ def _is_anthropic(fields: dict[str, Any]) -> bool:
 
 
 def _objects_in(value: Any) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    if isinstance(value, list):
+        return [item for item in value if isinstance(item, dict)]
+    return []

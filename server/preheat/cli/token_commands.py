@@ -111,7 +111,8 @@ def compare(
     from preheat.cli.counting import BUILT_IN_SAMPLES, TokenCounter
     from preheat.cli.samples import samples_of
 
-    samples, rows = samples_of(files or [], texts or [], file_format) or BUILT_IN_SAMPLES, list[Json]()
+    samples = samples_of(files or [], texts or [], file_format) or BUILT_IN_SAMPLES
+    rows = list[Json]()
     counters = [TokenCounter(model, settings) for model in models or [settings.model]]
     for counter in counters:
         counts = list(map(counter.count, samples))

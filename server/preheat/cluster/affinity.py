@@ -21,12 +21,16 @@ def affinity_of(data: bytes) -> str | None:
         body = parse_json(data)
         if isinstance(previous := body.get("previous_response_id"), str):
             affinity = previous.removeprefix(RESPONSE_PREFIX)[:AFFINITY_LENGTH]
-            return affinity if affinity.isascii() and affinity.isalnum() else None
+            if affinity.isascii() and affinity.isalnum():
+                return affinity
+            return None
         opening = [_text(body.get("system") or body.get("instructions")), *_opening(body)]
         name = json.dumps([body.get("cache_salt") or "", "".join(opening)[:_MAX_NAMING_CHARACTERS]])
     except (ValueError, AttributeError, TypeError, RequestError):
         return None
-    return hashlib.sha256(name.encode()).hexdigest()[:AFFINITY_LENGTH] if any(opening) else None
+    if any(opening):
+        return hashlib.sha256(name.encode()).hexdigest()[:AFFINITY_LENGTH]
+    return None
 
 
 def _opening(body: dict[str, Any]) -> list[str]:

@@ -19,7 +19,9 @@ from preheat.startup.settings import Settings
 from preheat_model.errors import first_line
 
 _REPLICAS_PER_INGRESS = 4
-_REQUESTS_PER_CPU_REPLICA, _REQUESTS_PER_GPU_REPLICA = 64, 256  # what one runs at once
+# what one runs at once
+_REQUESTS_PER_CPU_REPLICA = 64
+_REQUESTS_PER_GPU_REPLICA = 256
 
 
 class Layout(NamedTuple):
@@ -92,16 +94,19 @@ def _deploy(ray: Any, settings: Settings, layout: Layout, digest: str | None) ->
     from preheat.cluster.ingress import Ingress
     from preheat.cluster.replica import Replica
 
-    resources, serve = ray.cluster_resources(), ray.serve
+    resources = ray.cluster_resources()
+    serve = ray.serve
     uses_gpus = settings.device.startswith("cuda") or (settings.device == "auto" and "GPU" in resources)
     count = layout.replicas or max(int(resources.get("GPU", 0)) * uses_gpus, 1)
     most = max(layout.max_replicas or count, count)
     if uses_gpus:
-        claim, at_once = {"num_gpus": 1, "num_cpus": settings.threads or 2}, _REQUESTS_PER_GPU_REPLICA
+        claim = {"num_gpus": 1, "num_cpus": settings.threads or 2}
+        at_once = _REQUESTS_PER_GPU_REPLICA
     else:
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
         threads = settings.threads or max(int(min(resources.get("CPU", 0) // most, largest)), 1)
-        claim, at_once = {"num_cpus": threads}, _REQUESTS_PER_CPU_REPLICA
+        claim = {"num_cpus": threads}
+        at_once = _REQUESTS_PER_CPU_REPLICA
         settings = settings.model_copy(update={"threads": threads, "device": "cpu"})
     for name, amount in claim.items():
         if layout.address is None and count * amount > (there := resources.get(name[4:7].upper(), 0)):

@@ -47,17 +47,16 @@ class Replica:
         reload_prices(self._settings, self._service)
 
     async def metrics(self) -> list[Metric]:
-        families, label = (
-            list(self._service.metrics.registry.collect()),
-            {"replica": serve.get_replica_context().replica_tag},
-        )
+        families = list(self._service.metrics.registry.collect())
+        label = {"replica": serve.get_replica_context().replica_tag}
         for family in families:
             family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
         return families
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The app's ASGI messages, as many at a time as are ready. Cancelling this is a hang-up."""
-        incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
+        incoming = asyncio.Queue[Message]()
+        outgoing = asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": body})
         call = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
         self._calls.add(call)  # it goes on after a hang-up, to settle the bill

@@ -25,8 +25,11 @@ class Admission:
     def __init__(
         self, cache: PrefixCache, compute_seconds: ComputeSeconds, emit: Callable[[Admitted], None], min_tokens: int
     ) -> None:
-        self._cache, self._pool, self._compute_seconds = cache, cache.pool, compute_seconds
-        self._emit, self._min_tokens = emit, min_tokens
+        self._cache = cache
+        self._pool = cache.pool
+        self._compute_seconds = compute_seconds
+        self._emit = emit
+        self._min_tokens = min_tokens
         self._unstarted_loads: list[Callable[[], None]] = []
         self.abandoned: set[Lease] = set()
         """Leases of cancelled sequences, which go back once their load has ended."""
@@ -76,7 +79,8 @@ class Admission:
 
     def release(self, sequence: Sequence) -> None:
         """Its KV stays in the cache, which is how a preempted sequence resumes."""
-        lease, sequence.lease = sequence.lease, None
+        lease = sequence.lease
+        sequence.lease = None
         assert lease
         if sequence.is_loading:
             self.abandoned.add(lease)
@@ -89,7 +93,8 @@ class Admission:
         self._pool.release(lease)
 
     def _lack_of(self, sequence: Sequence, hit: Hit, running: list[Sequence]) -> Lack | None:
-        has_room, tenant = partial(self._pool.has_room, hit.resident, len(sequence.token_ids)), sequence.owner.tenant
+        has_room = partial(self._pool.has_room, hit.resident, len(sequence.token_ids))
+        tenant = sequence.owner.tenant
         # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
         if not has_room(spare_pages=len(running)):
             return "room"
@@ -108,7 +113,8 @@ class Admission:
     def _load(self, sequence: Sequence, lease: Lease, hit: Hit, reuse: Reuse | None, num_loaded: int) -> None:
         """Load the next run of pages that lie in one tier, straight into the lease's own pages."""
         tier, run = next(groupby(hit.loads[num_loaded:], key=lambda load: load[0]))
-        nodes, first = [node for _, node in run], len(hit.resident.whole) + num_loaded
+        nodes = [node for _, node in run]
+        first = len(hit.resident.whole) + num_loaded
 
         def done(count: int) -> None:
             goes_on = count == len(nodes) and num_loaded + count < len(hit.loads) and sequence.lease

@@ -17,14 +17,17 @@ class PrefillBudget:
 
     def __init__(self, attention_break_even: float) -> None:
         self._break_even = attention_break_even
-        self._work_per_second, self._turn = 0.0, 0
+        self._work_per_second = 0.0
+        self._turn = 0
 
     def work(self, start: int, num_tokens: int) -> float:
         return num_tokens * (1 + (start + num_tokens / 2) / self._break_even)
 
     def seconds(self, start: int, num_tokens: int) -> float:
         """Infinite until a step has been measured."""
-        return self.work(start, num_tokens) / self._work_per_second if self._work_per_second else math.inf
+        if self._work_per_second:
+            return self.work(start, num_tokens) / self._work_per_second
+        return math.inf
 
     def step_seconds(self, chunks: list[Chunk], least_seconds: float) -> float:
         """An estimate. Until a step has been measured, it goes by the time of the smallest."""
@@ -49,18 +52,24 @@ class PrefillBudget:
         seconds = BUSY_STEP_SECONDS if busy else QUIET_STEP_SECONDS
         if behind[0].job.is_background:
             seconds = BACKGROUND_STEP_SECONDS
-        left, room = max(self._work_per_second * seconds, MIN_WORK), max_tokens
-        tenants, self._turn = list(dict.fromkeys(sequence.owner.tenant for sequence in behind)), self._turn + 1
+        left = max(self._work_per_second * seconds, MIN_WORK)
+        room = max_tokens
+        tenants = list(dict.fromkeys(sequence.owner.tenant for sequence in behind))
+        self._turn = self._turn + 1
         oldest = next(sequence for sequence in behind if sequence.owner.tenant == tenants[self._turn % len(tenants)])
         held = min(max(left / 2, 1), self.work(oldest.num_scheduled_tokens, oldest.num_tokens_behind))
         held_room = min(max(room // 2, 1), oldest.num_tokens_behind)
         for sequence in sorted(behind, key=lambda sequence: sequence.num_tokens_behind):
-            start, least = sequence.num_scheduled_tokens, 0
+            start = sequence.num_scheduled_tokens
+            least = 0
             if sequence is oldest:
-                held, held_room, least = 0, 0, 1
+                held = 0
+                held_room = 0
+                least = 1
             affordable = max(self._affordable(start, left - held), least)
             if num_tokens := min(sequence.num_tokens_behind, affordable, room - held_room):
-                left, room = left - self.work(start, num_tokens), room - num_tokens
+                left = left - self.work(start, num_tokens)
+                room = room - num_tokens
                 yield sequence, num_tokens
 
     def _affordable(self, start: int, work: float) -> int:

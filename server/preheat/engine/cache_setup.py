@@ -63,7 +63,8 @@ def require_memory(needed: int, free: int, purpose: str) -> None:
 
 
 def open_cache(config: CacheConfig, backend: Backend, num_pages: int, model_key: bytes, post: Post) -> PrefixCache:
-    index, mover = PrefixIndex(model_key), KvMover(backend.pool)
+    index = PrefixIndex(model_key)
+    mover = KvMover(backend.pool)
     tiers: list[Tier] = []
     cache = PrefixCache(PagePool(num_pages, index), tiers, expiry_seconds=config.expiry_seconds)
 

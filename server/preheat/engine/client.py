@@ -48,7 +48,9 @@ class Ticket:
     """
 
     def __init__(self, engine: "Engine", job_ids: list[int], tenant: str, num_choices: int) -> None:
-        self._engine, self.job_ids, self.tenant = engine, job_ids, tenant
+        self._engine = engine
+        self.job_ids = job_ids
+        self.tenant = tenant
         self._events: list[Progress] = []
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
@@ -67,7 +69,8 @@ class Ticket:
         return self.take_events()
 
     def take_events(self) -> list[Progress]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def hold(self, num_events: int) -> None:
@@ -107,7 +110,8 @@ class Ticket:
 
 class Engine:
     def __init__(self, config: WorkerConfig, *, max_jobs: int) -> None:
-        self.config, self._max_jobs = config, max_jobs
+        self.config = config
+        self._max_jobs = max_jobs
         self.fallback = Fallback(config)
         self._worker: WorkerProcess | None = None
         self._started: Starting | None = None
@@ -118,7 +122,8 @@ class Engine:
         self.state: State = "starting"
         self.info: Ready | None = None
         self.load = Load()
-        self.counts, self.num_restarts = Counter[Counted](), 0
+        self.counts = Counter[Counted]()
+        self.num_restarts = 0
 
     @property
     def num_jobs(self) -> int:
@@ -213,7 +218,8 @@ class Engine:
                     self._route(message)
                 else:
                     self._answer(message)
-            self.state, self.load = "restarting", Load()
+            self.state = "restarting"
+            self.load = Load()
             self.fail_all("The worker stopped and is being restarted. Try again.")
             ending = await self._end_worker()
             logger.error("The worker %s. Restarting it.", ending.description)

@@ -10,7 +10,9 @@ from preheat_model.batch import PAGE_SIZE, pages_for
 
 class Lineup:
     def __init__(self, admission: Admission, pool: PagePool, max_running: int) -> None:
-        self._admission, self._pool, self._max_running = admission, pool, max_running
+        self._admission = admission
+        self._pool = pool
+        self._max_running = max_running
         self._lines = defaultdict[str, deque[Sequence]](deque)  # the tenant that was served longest ago comes first
         self.running: list[Sequence] = []  # oldest first
         self._parked: set[Sequence] = set()  # They are paused and hold no pages, so they stand in no line.
@@ -51,7 +53,8 @@ class Lineup:
 
     def refill(self) -> None:
         """Give each running sequence a page for its next token, and admit those that there is room for."""
-        before, self.awaits_pause = self.num_preemptions, False
+        before = self.num_preemptions
+        self.awaits_pause = False
         for sequence in self.running[:]:
             if sequence.lease and sequence.num_known_tokens <= len(sequence.lease.pages) * PAGE_SIZE:
                 continue
@@ -127,7 +130,8 @@ class Lineup:
 
     def _shares(self, sequences: list[Sequence] | None = None) -> defaultdict[str, float]:
         """Each tenant's part of the places or of the pages, whichever is larger."""
-        places, pages = defaultdict[str, float](float), defaultdict[str, float](float)
+        places = defaultdict[str, float](float)
+        pages = defaultdict[str, float](float)
         for sequence in self.running if sequences is None else sequences:
             places[sequence.owner.tenant] += 1 / self._max_running
             pages[sequence.owner.tenant] += pages_for(len(sequence.token_ids)) / self._pool.num_pages

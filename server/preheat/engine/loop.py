@@ -50,13 +50,17 @@ class StepLoop:
         before_step: Callable[[Step], None] = lambda _: None,
     ) -> None:
         self._before_step = before_step
-        self._scheduler, self._cache, self._runner = scheduler, scheduler.cache, runner
-        self._inbox, self._send = inbox, send
+        self._scheduler = scheduler
+        self._cache = scheduler.cache
+        self._runner = runner
+        self._inbox = inbox
+        self._send = send
         self._in_flight: tuple[Step, Samples] | None = None
         self._started_at = 0.0
 
     def serve(self) -> None:
-        has_work, expire_at = False, time.monotonic() + _EXPIRE_SECONDS
+        has_work = False
+        expire_at = time.monotonic() + _EXPIRE_SECONDS
         while self.take_messages(wait_seconds=0 if has_work else IDLE_REPORT_SECONDS):
             has_work = self.turn()
             if time.monotonic() > expire_at:
@@ -78,11 +82,13 @@ class StepLoop:
         """Finish one step, if there is one. A device that works by itself first gets the next, so it never waits."""
         if self._in_flight is None:
             self._started_at = time.perf_counter()
-        current, self._in_flight = self._in_flight or self._launch(), None
+        current = self._in_flight or self._launch()
+        self._in_flight = None
         if current:
             if self._runner.is_asynchronous and self._scheduler.can_plan_ahead(current[0]):
                 self._in_flight = self._launch()
-            step, samples = current[0], current[1].read()
+            step = current[0]
+            samples = current[1].read()
             now = time.perf_counter()
             self._scheduler.commit(step, samples, now - self._started_at)
             self._started_at = now

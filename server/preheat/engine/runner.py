@@ -31,7 +31,8 @@ class Runner:
         self.least_step_seconds = 0.0
         """What a step of one token took in the warm-up."""
         decoder.backend.drawn = self.sampler.drawn
-        self._compiler, self._masker = ThreadPoolExecutor(2, "grammar"), ThreadPoolExecutor(1, "masks")
+        self._compiler = ThreadPoolExecutor(2, "grammar")
+        self._masker = ThreadPoolExecutor(1, "masks")
         self._grammars_in_use = WeakValueDictionary[Hashable, Future[Matcher]]()
         self.is_asynchronous = decoder.backend.is_asynchronous
 

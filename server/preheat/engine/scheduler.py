@@ -39,7 +39,10 @@ class Scheduler:
         self, cache: PrefixCache, budget: PrefillBudget, limits: Limits, drafter: Drafter | None = None
     ) -> None:
         self._drafter = drafter
-        self.cache, self.pool, self.budget, self._limits = cache, cache.pool, budget, limits
+        self.cache = cache
+        self.pool = cache.pool
+        self.budget = budget
+        self._limits = limits
         self._jobs: dict[int, JobState] = {}
         self._events: list[Event] = []
         self._counts = Counter[Counted]()
@@ -99,7 +102,8 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         self.lineup.refill()
-        streams, behind = list[Sequence](), list[Sequence]()
+        streams = list[Sequence]()
+        behind = list[Sequence]()
         for sequence in self.running:
             if num_behind := sequence.num_tokens_behind:
                 (streams if num_behind == 1 else behind).append(sequence)
@@ -133,9 +137,13 @@ class Scheduler:
         self._counts["drafted_tokens"] += num_drafted
         if self._drafter:
             self._drafter.costs.observe(Observed(len(step.chunks), num_drafted, seconds) if step.only_decodes else None)
-        row, num_computed, num_preheated = 0, 0, 0
+        row = 0
+        num_computed = 0
+        num_preheated = 0
         for sequence, (start, stop, _, num_logits) in zip(step.sequences, step.chunks, strict=True):
-            results, draft, row = samples[row : row + num_logits], step.drafts.get(sequence, NO_DRAFT), row + num_logits
+            results = samples[row : row + num_logits]
+            draft = step.drafts.get(sequence, NO_DRAFT)
+            row = row + num_logits
             stop -= len(draft.token_ids)
             if sequence.job.is_background:
                 num_preheated += stop - start
@@ -159,32 +167,35 @@ class Scheduler:
         pool = self.pool
         active, stored = ((pool.num_pages - count) * PAGE_SIZE for count in (pool.num_available, pool.num_free))
         load = Load(len(self.running), self.lineup.num_waiting, active, stored)
-        self._counts["preemptions"], self.lineup.num_preemptions = self.lineup.num_preemptions, 0
+        self._counts["preemptions"] = self.lineup.num_preemptions
+        self.lineup.num_preemptions = 0
         report = Report(self._events[:], load, self._counts)
         self._events.clear()
         self._counts = Counter()
         return report
 
     def _propose(self, streams: list[Sequence]) -> dict[Sequence, Draft]:
-        return (
-            self._drafter.propose(streams, self._limits.max_sequences - len(streams))
-            if self._drafter and streams
-            else {}
-        )
+        if self._drafter and streams:
+            return self._drafter.propose(streams, self._limits.max_sequences - len(streams))
+        return {}
 
     def _with_room(self, sequence: Sequence, draft: Draft) -> Draft:
         """A draft must not bring anyone nearer to being preempted."""
         assert sequence.lease
         if not draft.token_ids or self.pool.num_available <= len(self.running) + 1:
             return NO_DRAFT
-        return draft if self.pool.grow(sequence.lease, len(sequence.token_ids) + len(draft.token_ids)) else NO_DRAFT
+        if self.pool.grow(sequence.lease, len(sequence.token_ids) + len(draft.token_ids)):
+            return draft
+        return NO_DRAFT
 
     def _is_sound(self, sequence: Sequence, results: list[Sample], draft: Draft) -> bool:
-        job_id, is_finite = sequence.state.job_id, all(map(_is_finite, results))
+        job_id = sequence.state.job_id
+        is_finite = all(map(_is_finite, results))
         if sequence.matcher and (failure := sequence.matcher.failure):
             self.fail(Failed(job_id, "grammar", str(failure)))
         elif not is_finite and draft.token_ids:  # the draft may be to blame, so the token runs again without
-            sequence.shuns_drafts, sequence.num_pending_tokens = True, 0
+            sequence.shuns_drafts = True
+            sequence.num_pending_tokens = 0
             sequence.num_scheduled_tokens = sequence.num_computed_tokens
         elif not is_finite:
             self.fail(Failed(job_id, "not_finite", "The model's output is not a finite number."))
@@ -217,7 +228,8 @@ class Scheduler:
             return True
         sequence.num_pending_tokens -= 1
         for sample, guessed in zip_longest(samples, draft.token_ids):
-            finish_reason, is_right = sequence.accept(sample), sample.token_id == guessed
+            finish_reason = sequence.accept(sample)
+            is_right = sample.token_id == guessed
             was_predicted = is_right and draft.is_prediction
             self._events.append(
                 Token(job_id, sequence.choice, sample.token_id, sample.logprobs, finish_reason, was_predicted)

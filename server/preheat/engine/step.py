@@ -27,8 +27,12 @@ class Step:
 
     def add(self, sequence: Sequence, num_tokens: int, draft: Draft) -> None:
         assert sequence.lease
-        start, stop = sequence.num_scheduled_tokens, sequence.num_scheduled_tokens + num_tokens
-        history, draws, first_row, num_drafted = sequence.token_ids, self.draws, len(self.draws), len(draft.token_ids)
+        start = sequence.num_scheduled_tokens
+        stop = sequence.num_scheduled_tokens + num_tokens
+        history = sequence.token_ids
+        draws = self.draws
+        first_row = len(self.draws)
+        num_drafted = len(draft.token_ids)
         self.token_ids += history[start:stop]
         if sequence.num_pending_tokens:
             self.token_ids.append(~sequence.pending_row)

@@ -53,7 +53,8 @@ async def assembled(settings: Settings, config: WorkerConfig, operator_digest: s
     await engine.spawn()
     try:
         bookkeeper = Bookkeeper(_opened(settings.database()))
-        model, prices = _served_model(settings, config), settings.read_prices()
+        model = _served_model(settings, config)
+        prices = settings.read_prices()
         _ = model.tokenizer.vocabulary  # now, while the worker loads, so that no request waits for it
         service = ChatService(model, engine, prices, bookkeeper, preheats=not settings.no_preheat)
         rules = AccessRules(operator_digest, not settings.allow_no_key, settings.cors_origins)

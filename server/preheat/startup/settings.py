@@ -185,7 +185,9 @@ def _refuse_to_abandon(here: Path, beside_file: Path, file: Path) -> None:
 
 
 def flag_of(name: str) -> str:
-    return "MODEL" if name == "model" else "--" + name.replace("_", "-")
+    if name == "model":
+        return "MODEL"
+    return "--" + name.replace("_", "-")
 
 
 def read_toml(file: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:

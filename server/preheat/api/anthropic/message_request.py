@@ -108,7 +108,8 @@ class CountBody(ConversationBody):
     metadata: Metadata = Metadata()
 
     def neutral(self, tenant: str) -> ChatRequest:
-        transcript, self.user = Transcript(Breakpoint()), self.metadata.user_id or self.user
+        transcript = Transcript(Breakpoint())
+        self.user = self.metadata.user_id or self.user
         for index, tool in enumerate(self.tools):
             if tool.type != "custom":
                 raise invalid(["tools", index, "type"], f"{tool.type[:40]!r} is built into Anthropic's own models only")

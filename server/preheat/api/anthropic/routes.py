@@ -7,7 +7,8 @@ from preheat.api.gateway import Gateway
 
 
 def message_routes(gateway: Gateway) -> APIRouter:
-    router, model = APIRouter(prefix="/v1/messages"), gateway.service.model
+    router = APIRouter(prefix="/v1/messages")
+    model = gateway.service.model
 
     @router.post("", openapi_extra=documented(MessageBody))
     async def create_message(request: Request) -> Response:

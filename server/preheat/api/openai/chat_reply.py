@@ -13,7 +13,8 @@ from preheat.chat.served_model import ServedModel
 
 
 class ChatReply(ChoicesReply):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, completion: Completion, model: ServedModel) -> None:
         super().__init__(body, completion, model)
@@ -26,7 +27,8 @@ class ChatReply(ChoicesReply):
             message["content"] = message["content"] or None
             if self._body.uses_functions:
                 message["function_call"] = message.pop("tool_calls")[0]["function"]
-        scores, reason = self._logprobs(output.logprobs), self._finish_reason(output.ending)
+        scores = self._logprobs(output.logprobs)
+        reason = self._finish_reason(output.ending)
         choice = {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
         return choice | self.token_ids(output.token_ids)
 
@@ -70,7 +72,9 @@ class ChatReply(ChoicesReply):
         return {"tool_calls": [{"index": len(announced) - 1} | call]}
 
     def _finish_reason(self, ending: Ending | None) -> str | None:
-        return "function_call" if ending == "calls" and self._body.uses_functions else FINISH_REASONS[ending]
+        if ending == "calls" and self._body.uses_functions:
+            return "function_call"
+        return FINISH_REASONS[ending]
 
     def _logprobs(self, tokens: Items[ScoredToken]) -> Json | None:
         if not self._body.logprobs:

@@ -121,7 +121,9 @@ class ChatBody(ChoicesBody, ConversationBody):
     def _ending(self) -> Ending:
         last = self.messages[-1]
         if not (self.continue_final_message or last.prefix):
-            return "new_reply" if self.add_generation_prompt else "closed_message"
+            if self.add_generation_prompt:
+                return "new_reply"
+            return "closed_message"
         if last.tool_calls or last.function_call:
             field: Location = (
                 ["messages", len(self.messages) - 1, "prefix"] if last.prefix else ["continue_final_message"]

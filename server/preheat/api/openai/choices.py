@@ -58,7 +58,8 @@ class ChoicesReply(Reply):
 
     def __init__(self, body: ChoicesBody, completion: Completion, model: ServedModel) -> None:
         super().__init__(completion)
-        self.tokenizer, self._streams_usage = model.tokenizer, body.stream_options.include_usage
+        self.tokenizer = model.tokenizer
+        self._streams_usage = body.stream_options.include_usage
         kind = self.chunk_object if body.stream else self.whole_object
         self._envelope: Json = {"id": self.id, "object": kind, "created": self.created_at, "model": model.name}
         self._returns_token_ids = body.returns_token_ids
@@ -78,7 +79,9 @@ class ChoicesReply(Reply):
         return self.caveats
 
     def token_ids(self, token_ids: "array[int]", key: str = "token_ids") -> Json:
-        return {key: lazy_map(int, token_ids, batch_size=4096)} if self._returns_token_ids else {}
+        if self._returns_token_ids:
+            return {key: lazy_map(int, token_ids, batch_size=4096)}
+        return {}
 
     def receipt(self, assessment: Assessment) -> Json:
         return completion_receipt(assessment)

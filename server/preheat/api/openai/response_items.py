@@ -115,7 +115,9 @@ def _as_function_item(kind: str, fields: Json) -> Json:
         return item | chosen(["tools"]) | {"type": "function_call_output", "output": result(_BUILT_IN_RESULTS[kind])}
     call = _BUILT_IN_CALLS[kind]
     item |= {"type": "function_call", "name": kind.removesuffix("_call"), "arguments": chosen(call.arguments)}
-    return item if call.result is None else item | {"output": result(call.result)}
+    if call.result is None:
+        return item
+    return item | {"output": result(call.result)}
 
 
 def _add_item(transcript: Transcript, location: Location, item: Item) -> None:

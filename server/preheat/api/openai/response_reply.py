@@ -29,7 +29,9 @@ class ResponseReply(BlockReply):
     ) -> None:
         """`keep` gets the finished response, before the client does."""
         super().__init__(completion)
-        self._toolbox, self._tokenizer, self._keep = body.toolbox, model.tokenizer, keep
+        self._toolbox = body.toolbox
+        self._tokenizer = model.tokenizer
+        self._keep = keep
         settings = body.settings(completion.prepared[0].job.sampling)
         self._started = started_response(self.id, model.name) | settings | self.caveats
         self._numbers = itertools.count()
@@ -75,7 +77,9 @@ class ResponseReply(BlockReply):
     def extend_block(self, index: int, block: Block, text: str, tokens: list[ScoredToken]) -> list[Json]:
         if block.kind == "call":
             _, takes_text = self._toolbox.resolve(block.name)  # its input comes in one piece, once it can be unquoted
-            return [] if takes_text else [self._item_event("function_call_arguments.delta", index, block, delta=text)]
+            if takes_text:
+                return []
+            return [self._item_event("function_call_arguments.delta", index, block, delta=text)]
         scores = {"logprobs": token_logprobs(tokens, self._tokenizer)} if block.kind == "text" else {}
         return [self._item_event(f"{_TEXT_TYPES[block.kind]}.delta", index, block, delta=text, **scores)]
 
@@ -145,7 +149,8 @@ def failed_response(started: Json, error: RequestError) -> Json:
 
 
 def _usage(assessment: Assessment) -> Json:
-    receipt, prompt = assessment.receipt, assessment.receipt.prompt
+    receipt = assessment.receipt
+    prompt = assessment.receipt.prompt
     written = {"ttl_30m_tokens": prompt.written_short, "ttl_12h_tokens": prompt.written_long}
     details = {
         "cached_tokens": prompt.cached,

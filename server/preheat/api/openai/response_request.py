@@ -25,7 +25,9 @@ RESPONSE_PREFIX = "resp_"
 
 
 def _as_items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    return value
 
 
 def without_logprobs(item: Json) -> Json:
@@ -96,7 +98,9 @@ class ResponseBody(ConversationBody):
         @cache
         def items_of(response_id: str) -> dict[str, Json]:
             stored = histories.get(tenant, response_id)
-            return {each["id"]: without_logprobs(each) for each in stored.reply["output"]} if stored else {}
+            if stored:
+                return {each["id"]: without_logprobs(each) for each in stored.reply["output"]}
+            return {}
 
         num_characters = 0
         for index, item in enumerate(self.input):

@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 def response_routes(gateway: Gateway) -> APIRouter:
-    router, service = APIRouter(prefix="/v1/responses"), gateway.service
+    router = APIRouter(prefix="/v1/responses")
+    service = gateway.service
 
     def reply(body: ResponseBody, chat: ChatRequest, completion: Completion) -> ResponseReply:
         async def keep(response: Json) -> None:

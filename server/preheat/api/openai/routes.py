@@ -12,7 +12,9 @@ from preheat.billing.prices import dollars
 
 
 def completion_routes(gateway: Gateway) -> APIRouter:
-    router, service, model = APIRouter(prefix="/v1"), gateway.service, gateway.service.model
+    router = APIRouter(prefix="/v1")
+    service = gateway.service
+    model = gateway.service.model
 
     @router.post("/chat/completions", openapi_extra=documented(ChatBody))
     async def create_chat_completion(request: Request) -> Response:

@@ -38,7 +38,9 @@ class ToolChoice(NamedTool):
 def _as_object(choice: Any) -> Any:
     if isinstance(choice, str) and choice not in ("none", "auto", "required", "any"):
         raise ValueError("must be 'none', 'auto', 'required' or an object")
-    return {"mode": choice.replace("any", "required")} if isinstance(choice, str) else choice
+    if isinstance(choice, str):
+        return {"mode": choice.replace("any", "required")}
+    return choice
 
 
 AnyToolChoice = Annotated[ToolChoice, BeforeValidator(_as_object, json_schema_input_type=str | ToolChoice)]

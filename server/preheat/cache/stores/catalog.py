@@ -124,8 +124,10 @@ class Catalog:
 
     def over(self, max_bytes: int, now: float) -> list[bytes]:
         """The pages that must go for the rest to fit: by rank, those within a fair share later, pinned ones last."""
-        excess, keys = self.total_bytes - max_bytes, dict[bytes, None]()
-        by_rank, by_expiry = "pinned_until <= ? ORDER BY rank", "pinned_until > ? ORDER BY pinned_until"
+        excess = self.total_bytes - max_bytes
+        keys = dict[bytes, None]()
+        by_rank = "pinned_until <= ? ORDER BY rank"
+        by_expiry = "pinned_until > ? ORDER BY pinned_until"
         surpluses = self._surpluses(max_bytes, now) if excess > 0 else {}
         for condition, spares_shares in ((by_rank, bool(surpluses)), (by_rank, False), (by_expiry, False)):
             query = f"SELECT key, size, tenant FROM pages WHERE {condition}, depth DESC"
@@ -133,7 +135,8 @@ class Catalog:
                 for key, size, tenant in cursor.execute(query, [now]) if excess > 0 else ():
                     if key in keys or (spares_shares and surpluses[tenant] <= 0):
                         continue
-                    keys[key], excess = None, excess - size
+                    keys[key] = None
+                    excess = excess - size
                     surpluses[tenant] = surpluses.get(tenant, 0) - size
                     if excess <= 0:
                         break

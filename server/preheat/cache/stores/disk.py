@@ -19,8 +19,10 @@ from preheat.cache.stores.folder import HEADER_BYTES, CacheFolder
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MAX_BYTES, _MAX_RESERVE_BYTES = 20 << 30, 2 << 30
-_BLOCK_BYTES, _ROW_BYTES = 4096, 512
+_DEFAULT_MAX_BYTES = 20 << 30
+_MAX_RESERVE_BYTES = 2 << 30
+_BLOCK_BYTES = 4096
+_ROW_BYTES = 512
 _NUM_READERS = 2
 
 
@@ -60,7 +62,9 @@ class DiskStore:
     retention = Retention.DISK
 
     def __init__(self, settings: DiskSettings, model_key: bytes, mover: PageMover) -> None:
-        self._settings, self._model_key, self._mover = settings, model_key, mover
+        self._settings = settings
+        self._model_key = model_key
+        self._mover = mover
         self.folder = CacheFolder(settings.data_dir)
         self.tidy_seconds = tidy_interval(settings.expiry_seconds)
         self._rows_at_start = self.folder.catalog.rows(model_key)
@@ -76,12 +80,15 @@ class DiskStore:
 
     def take_rows(self) -> list[Row]:
         """What earlier runs of this model left. Their KV has not been read."""
-        rows, self._rows_at_start = self._rows_at_start, []
+        rows = self._rows_at_start
+        self._rows_at_start = []
         return rows
 
     @_retried_after_damage
     def save(self, nodes: Sequence[PageNode], fetch: Fetch) -> tuple[list[PageNode], list[bytes]]:
-        folder, catalog, cap = self.folder, self.folder.catalog, self._cap()
+        folder = self.folder
+        catalog = self.folder.catalog
+        cap = self._cap()
         with catalog.transaction():
             catalog.add(nodes, self._model_key, self._entry_bytes)
             folder.remove(evicted := catalog.over(cap, time.time()))
@@ -122,9 +129,9 @@ class DiskStore:
     def touch(self, nodes: Sequence[PageNode]) -> list[bytes]:
         catalog = self.folder.catalog
         with catalog.transaction():
-            return (
-                [] if catalog.touch(nodes) == len(nodes) else [node.key for node in nodes if not catalog.has(node.key)]
-            )
+            if catalog.touch(nodes) == len(nodes):
+                return []
+            return [node.key for node in nodes if not catalog.has(node.key)]
 
     @_retried_after_damage
     def drop(self, keys: Sequence[bytes]) -> None:

@@ -71,7 +71,8 @@ class CacheFolder:
     def read(self, key: bytes, kv: Buffer) -> bool:
         try:
             with (self._pages / key.hex()).open("rb", buffering=0) as stream:
-                header, size = stream.read(HEADER_BYTES), stream.readinto(kv.data)
+                header = stream.read(HEADER_BYTES)
+                size = stream.readinto(kv.data)
             problem = "" if size == len(kv) and header == _header(key, kv) else "it is damaged"
         except OSError as error:
             problem = str(error.strerror)

@@ -18,7 +18,8 @@ class RamStore:
     tidy_seconds = 3600.0
 
     def __init__(self, max_bytes: int, mover: PageMover) -> None:
-        self._mover, self._unallocated_bytes = mover, max_bytes
+        self._mover = mover
+        self._unallocated_bytes = max_bytes
         self.capacity_pages = max_bytes // mover.page_bytes
         self._free: list[Buffer] = []
         self._entries: dict[bytes, tuple[PageNode, Buffer]] = {}

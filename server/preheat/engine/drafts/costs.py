@@ -38,7 +38,8 @@ class StepCosts:
 
     def observe(self, step: Observed | None) -> None:
         """None for a step that did more than decode."""
-        last, self._last = self._last, step
+        last = self._last
+        self._last = step
         if step is None:
             return
         num_streams, num_drafted, seconds = step
@@ -66,16 +67,17 @@ class StepCosts:
         """How many of these tokens, likeliest first, give the most tokens in a second."""
         if not (self._plain_seconds and chances):
             return 0
-        tokens, seconds, estimates = (
-            float(num_streams),
-            self._plain_seconds,
-            self._for_tokens(num_streams, 0, len(chances)),
-        )
-        best_rate, best_count = tokens / seconds, 0
+        tokens = float(num_streams)
+        seconds = self._plain_seconds
+        estimates = self._for_tokens(num_streams, 0, len(chances))
+        best_rate = tokens / seconds
+        best_count = 0
         for count, (chance, estimate) in enumerate(zip(chances, estimates, strict=True), 1):
-            tokens, seconds = tokens + chance, seconds + _MARGIN * estimate.seconds
+            tokens = tokens + chance
+            seconds = seconds + _MARGIN * estimate.seconds
             if tokens / seconds > best_rate:
-                best_rate, best_count = tokens / seconds, count
+                best_rate = tokens / seconds
+                best_count = count
         may_probe = self._seconds_since_draft * _PROBING_SHARE > estimates[0].seconds  # only drafts measure the costs
         return best_count or int(may_probe)
 

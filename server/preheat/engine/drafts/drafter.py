@@ -23,7 +23,8 @@ NO_DRAFT = Draft(array("i"))
 
 class Drafter:
     def __init__(self) -> None:
-        self.costs, self.earlier_outputs = StepCosts(), EarlierOutputs()
+        self.costs = StepCosts()
+        self.earlier_outputs = EarlierOutputs()
         self._odds = {is_greedy: Odds() for is_greedy in (False, True)}
         self._num_proposals = 0
         self._guessers: dict[Sequence, Guesser] = {}

@@ -10,7 +10,8 @@ MAX_DRAFT_TOKENS = 15
 Source = Literal["context", "outputs", "prediction", "grammar"]
 
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, 6, 6, *[7] * (LONGEST_MATCH - 12), 8)
-_PRIOR_TRIES, _MAX_TRIES = 8, 300
+_PRIOR_TRIES = 8
+_MAX_TRIES = 300
 _TRUSTED_LENGTH = 6  # a match this long is followed without looking for a better one
 
 
@@ -49,7 +50,8 @@ class Guesser:
     """It learns from every guess, whether or not a step had room to check it."""
 
     def __init__(self, job: Job, odds: Odds) -> None:
-        self._odds, self._context = odds, as_text(job.prompt)
+        self._odds = odds
+        self._context = as_text(job.prompt)
         # Behind the prompt's ending, a prediction matches from its first token.
         self._prediction = self._context[-LONGEST_MATCH:] + as_text(job.prediction) if job.prediction else ""
         self._num_right = self._num_expected = 0.0
@@ -88,7 +90,8 @@ class Guesser:
 
     def chances(self, least: float) -> list[float]:
         """That the guess is right through each of its tokens, for as long as that is at least `least`."""
-        chances, chance = list[float](), 1.0
+        chances = list[float]()
+        chance = 1.0
         if guess := self.guess:
             luck = (self._num_right + 4) / (self._num_expected + 4)  # this sequence may be wilder than most
             for length in range(guess.length, guess.length + len(guess.text)):

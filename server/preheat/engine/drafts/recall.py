@@ -10,7 +10,8 @@ from preheat.cache.keys import Owner, Selection
 LONGEST_MATCH = 24
 BOUNDARY = "\0"
 _FIRST_CHARACTER = 0x10000  # past the surrogates
-_TOKENS_PER_OWNER, _TOKENS_IN_ALL = 1 << 15, 1 << 22
+_TOKENS_PER_OWNER = 1 << 15
+_TOKENS_IN_ALL = 1 << 22
 
 
 def as_text(token_ids: "array[int]") -> str:
@@ -25,7 +26,8 @@ def as_tokens(text: str) -> list[int]:
 
 def longest_match(corpus: str, ending: str) -> tuple[int, int]:
     """The length of the longest end of `ending` that something follows in `corpus`, and where it last stops there."""
-    length, stop = 0, len(corpus)
+    length = 0
+    stop = len(corpus)
     while length < len(ending) and (start := corpus.rfind(ending[-length - 1 :], 0, stop - 1)) >= 0:
         length += 1
         stop = start + length
