@@ -24,7 +24,7 @@ _MONITORING_PATIENCE_SECONDS = 0.5
 
 class AccessRules(NamedTuple):
     operator_digest: str | None = None
-    """Of the key that was given at start-up."""
+    """The digest of the key that was given at start-up."""
     local_only: bool = True
     """With no keys at all, keep web pages from using the server."""
     cors_origins: Collection[str] = ()

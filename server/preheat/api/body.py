@@ -21,7 +21,7 @@ ShortList = Annotated[list[Item], Field(max_length=1024, fail_fast=True)]
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64
 MAX_FIELD_CHARACTERS = 2_000_000
-"""For all fields but those of the prompt, which have a limit together."""
+"""This limits each field outside the prompt. The prompt's fields share a limit of their own."""
 _PROMPT_FIELDS = {
     "messages", "input", "prompt", "content", "tokens", "system", "instructions", "tools", "functions",
     "chat_template_kwargs",

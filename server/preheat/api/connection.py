@@ -21,7 +21,8 @@ class LimitedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # Or a reply's last bytes could wait for ever, with no timer running.
+        # Otherwise a reply's last bytes could wait for ever, with no timer running.
+        transport.set_write_buffer_limits(0)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()

@@ -35,13 +35,13 @@ def openai_error(error: RequestError) -> Json:
 def anthropic_error(error: RequestError) -> Json:
     kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.is_our_fault else "invalid_request_error")
     message = str(error)
-    if isinstance(error, ContextLengthError):  # coding agents shorten their history when they read this
+    if isinstance(error, ContextLengthError):  # Coding agents shorten their history when they read this wording.
         message = f"prompt is too long: {error.num_tokens} tokens > {error.max_context - 1} maximum"
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def error_response(error: RequestError, scope: Scope) -> Response:
-    if isinstance(error, StorageError):  # the cause names files and hosts, which are the operator's business
+    if isinstance(error, StorageError):  # The cause names files and hosts, which only the operator may see.
         logger.error("%s", error)
         error = UnavailableError(
             "The server cannot use its storage just now. Try again shortly.", code="storage_unavailable"

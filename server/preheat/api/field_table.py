@@ -16,7 +16,10 @@ class Row(NamedTuple):
     neutral: tuple[Any, ...] = ()
     """The values that ask for nothing, beside null, false, 0, and an empty string or list."""
     is_zero_neutral: bool = True
-    """It holds for false too, and for the negative numbers with which llama.cpp turns things off."""
+    """Whether zero asks for nothing.
+
+    This covers false too, and the negative numbers that turn things off in llama.cpp.
+    """
 
 
 def _default(names: str, note: str, *values: Any) -> Row:

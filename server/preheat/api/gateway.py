@@ -38,7 +38,7 @@ class Gateway:
             body = parse_body(data, kind)
             body.recall(self.service.histories, key.tenant)
             chat = body.neutral(key.tenant)
-            _ = chat.num_characters  # now, so that the event loop does not have to count them
+            _ = chat.num_characters  # They are counted now, so that the event loop does not have to.
             return body, chat
 
         data = await read_body(request)

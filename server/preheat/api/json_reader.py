@@ -17,7 +17,7 @@ MAX_CONTAINERS = 150_000
 MAX_STRINGS = 400_000
 MAX_VALUES = 2_000_000
 MAX_WIDE_BYTES = 12 << 20
-"""For the strings that are not plain ASCII. With one emoji, Python keeps all of a string in four bytes a character."""
+"""This limits the strings that are not plain ASCII. One emoji makes Python store a string in four bytes a character."""
 
 # Each limit has the characters that count towards it, and how many of them make one. An empty object is two bytes
 # of JSON, and over 500 once it has been validated as a part of a message.
@@ -81,7 +81,7 @@ def _count_wide_bytes(data: bytes) -> int:
 
 
 def _without_escaped_quotes(data: bytes) -> bytes:
-    """Then each quote opens or closes a string."""
+    """Remove escaped quotes, so that each remaining quote opens or closes a string."""
     return data.replace(b"\\\\", b"_").replace(b'\\"', b"_")
 
 

@@ -20,7 +20,7 @@ _QUOTED_PLACEHOLDER = to_json(_PLACEHOLDER)
 
 
 class Items(Protocol[Item_co]):
-    """They can be counted, and gone through more than once."""
+    """A collection that has a length and can be iterated more than once."""
 
     def __len__(self) -> int: ...
 

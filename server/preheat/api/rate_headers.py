@@ -4,7 +4,7 @@ from preheat.billing.rates import Rate, Unit
 
 
 def rate_headers(rates: dict[Unit, Rate]) -> dict[str, str]:
-    """OpenAI's and Anthropic's."""
+    """The rate-limit headers of both OpenAI and Anthropic."""
     headers: dict[str, object] = {}
     for unit, (limit, remaining, seconds) in rates.items():
         full_at = datetime.now(UTC) + timedelta(seconds=seconds)

@@ -22,15 +22,18 @@ from preheat.errors import RequestError
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # or nginx would hold the tokens back
+    "x-accel-buffering": "no",  # Otherwise nginx would hold the tokens back.
 }
 
 
 class Reply(ABC):
-    """A completion in one dialect's words."""
+    """A completion in one dialect's wire format."""
 
     names_events: ClassVar[bool]
-    """Then each event has its `type` as its name. Otherwise the stream ends with `[DONE]`."""
+    """If true, each event is named after its `type`.
+
+    Otherwise events have no names and the stream ends with `[DONE]`.
+    """
 
     def __init__(self, completion: Completion) -> None:
         self.completion = completion
@@ -57,7 +60,7 @@ class Reply(ABC):
         """The event that ends a stream which went wrong."""
 
     def keep_alive(self) -> list[Json]:
-        """With no event, a comment is sent."""
+        """The events that keep a quiet stream open. If there are none, an SSE comment is sent."""
         return []
 
 
@@ -112,7 +115,7 @@ class LiveResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.ensure_future(self._stream(send) if self._streams else self._send_whole(scope, receive, send))
-        hang_up = asyncio.ensure_future(receive())  # the body has been read, so only the end can follow
+        hang_up = asyncio.ensure_future(receive())  # The body has been read, so only a disconnect can follow.
         try:
             await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
             if work.done():
@@ -159,7 +162,7 @@ class LiveResponse(Response):
             if time.monotonic() < self._keep_alive_at:
                 continue
             self._keep_alive_at = time.monotonic() + self._keep_alive_seconds
-            if not self._is_writing:  # Or it could land in the middle of a long event.
+            if not self._is_writing:  # Otherwise it could land in the middle of a long event.
                 body = b"".join(self._encode(self._reply.keep_alive())) or b": keep-alive\n\n"
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
@@ -177,6 +180,6 @@ class LiveResponse(Response):
             if self._reply.names_events:
                 yield b"event: %b\n" % event["type"].encode()
             yield b"data: "
-            # ASCII, because some clients split lines at U+2028 and its kin.
+            # The JSON is ASCII, because some clients split lines at U+2028 and similar characters.
             yield from json_pieces(event, ensure_ascii=True)
             yield b"\n\n"

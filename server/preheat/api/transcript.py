@@ -73,7 +73,7 @@ class Transcript:
         self.origins[f"messages[{index}].content"] = path_of(text.location)
 
     def mark_message(self, marked: Markable, location: Location) -> None:
-        """At the end of the latest message."""
+        """Put the marker at the end of the latest message."""
         self.markers.add(marked, location, len(self.messages) - 1)
 
     def add_tool(self, tool: Tool, marked: Markable, location: Location) -> None:
@@ -84,7 +84,7 @@ class Transcript:
         self.tools.append(tool)
 
     def add_function(self, function: Json, marked: Markable, location: Location) -> None:
-        """As a chat request would give it, so that the dialects share the cache."""
+        """Add a function in the form of a chat request, so that the dialects share the cache."""
         stated = {key: value for key, value in function.items() if value is not None}
         self.add_tool({"type": "function", "function": stated}, marked, location)
 

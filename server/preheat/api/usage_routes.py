@@ -27,7 +27,7 @@ Name = Annotated[str | None, Field(max_length=1024, pattern=r"^[^\x00]*$")]
 
 
 class UsageParameters(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # a misspelt filter must not widen an invoice
+    model_config = ConfigDict(extra="forbid")  # A misspelt filter must not widen an invoice.
 
     group_by: list[str] = Field(
         ["key"], description="Any of key, user, day, model and tenant, or request for single rows."

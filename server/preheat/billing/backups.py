@@ -18,7 +18,7 @@ _GENERATED_KEY = sa.Table("generated_key", sa.MetaData(), sa.Column("digest", sa
 _ROWS_PER_BATCH = 10_000
 
 RowCounts = dict[str, int]
-"""By table."""
+"""The number of rows in each table."""
 
 
 def back_up(database: Database, file: Path) -> RowCounts:
@@ -56,7 +56,7 @@ def restore(file: Path, database: Database) -> RowCounts:
 
 
 def _copy_rows(source: Database, target: Database) -> RowCounts:
-    """All of them as they were at one moment, or none."""
+    """Copy every row as it was at one moment. A failure copies nothing."""
     counts = {}
     with source.snapshot() as reader, target.transaction(writes="ledger") as writer:
         if any(writer.execute(table.select().limit(1)).first() for table in _TABLES):

@@ -1,4 +1,4 @@
-"""Writes to the ledger from the event loop. All that waits goes into one transaction, and none of it is given up."""
+"""Writes to the ledger for the event loop. Queued writes share one transaction, and are retried until they succeed."""
 
 import asyncio
 import contextlib
@@ -58,19 +58,19 @@ class Bookkeeper:
         self._add(request_id, False)
 
     async def record(self, entry: Entry, *, waits_out_outage: bool) -> None:
-        """Otherwise an outage leaves the entry in memory, to be written later."""
+        """Write the entry. Without `waits_out_outage`, this returns during an outage and the entry is written later."""
         if waits_out_outage or len(self._tasks) < _MAX_BACKLOG:
             done = self._add(entry, waits_out_outage)
             if waits_out_outage or not self.is_failing:
                 await asyncio.shield(done)
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Write what is queued, until cancelled."""
         while True:
             batch = self._tasks[:_MAX_BATCH]
             try:
                 grants = await asyncio.get_running_loop().run_in_executor(self._thread, self._write, batch)
-            except Exception as error:  # whatever it was, the entries must not be lost
+            except Exception as error:  # Whatever the error was, the entries must not be lost.
                 self._note_outage(error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue

@@ -10,7 +10,10 @@ _QUIET_SECONDS = 0.05
 
 
 class Checkpointer:
-    """Moves the log as soon as writes pause, so that a plain copy of the file is whole. No request waits for it."""
+    """Moves SQLite's write-ahead log into the database file when writes pause.
+
+    A plain copy of the file is then complete. No request waits for a checkpoint.
+    """
 
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
@@ -44,7 +47,7 @@ class Checkpointer:
                     return
 
     def _checkpoint_is_held_up(self) -> bool:
-        """A reader that began before the last write holds it up, until that reader ends."""
+        """Try a checkpoint. A reader that began before the last write holds it up, until that reader ends."""
         try:
             with self._engine.connect() as connection:
                 is_busy, num_frames, num_moved = connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").one()

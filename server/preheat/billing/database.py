@@ -35,7 +35,7 @@ class Database:
         self._opening = Lock()
 
     def __str__(self) -> str:
-        """With no password."""
+        """The database's location, without its password."""
         if self.is_remote:
             return f"the PostgreSQL database {self._url.database}"
         return str(self.file)
@@ -46,7 +46,10 @@ class Database:
 
     @contextmanager
     def transaction(self, *, writes: str | None = None) -> Iterator[sa.Connection]:
-        """One that writes names a topic. It excludes that topic's other writers, and is on disk at its end."""
+        """Open a transaction.
+
+        One that writes names a topic in `writes`: it locks out that topic's other writers, and is on disk when it ends.
+        """
         with self._naming_failures(), self._begin(self._open(), writes) as connection:
             yield connection
         if writes and self._checkpointer:
@@ -112,7 +115,7 @@ class Database:
             raise SettingsError('PostgreSQL needs its driver: pip install ".[postgres]"') from None
         with engine.connect() as connection:
             encoding = connection.exec_driver_sql("SHOW server_encoding").scalar()
-        if encoding != "UTF8":  # a row that cannot be written would hold up the ledger
+        if encoding != "UTF8":  # A row that cannot be encoded would hold up the ledger.
             raise StorageError(f"The encoding of {self} is {encoding}. It must be UTF8.")
         return engine
 
@@ -126,7 +129,7 @@ class Database:
         return engine
 
     def _migrate(self, engine: sa.Engine) -> None:
-        from alembic import command, config  # slow to import
+        from alembic import command, config  # Alembic is slow to import.
 
         settings = config.Config()
         settings.set_main_option("script_location", "preheat.billing:migrations")

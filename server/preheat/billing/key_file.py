@@ -35,7 +35,8 @@ def read_key_digest(data_dir: Path) -> str | None:
 def write_key_digest(data_dir: Path, digest: str) -> None:
     try:
         data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=data_dir, delete=False) as draft:  # readable by its owner alone
+        # A temporary file is readable by its owner alone.
+        with tempfile.NamedTemporaryFile("w", dir=data_dir, delete=False) as draft:
             print(digest, file=draft, flush=True)
             os.fsync(draft.fileno())
         Path(draft.name).replace(data_dir / KEY_FILE)

@@ -30,7 +30,7 @@ class Key(NamedTuple):
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     hint: str = ""
-    """How the secret starts."""
+    """The first characters of the secret."""
     created_at: float = 0.0
     revoked_at: float | None = None
 
@@ -66,7 +66,7 @@ class KeyRing:
         self._database = database
 
     def create(self, key: Key) -> str:
-        """Returns the secret."""
+        """Store a new key, and return its secret."""
         _check_names(name=key.name, tenant=key.tenant)
         secret = new_secret()
         with self._database.transaction(writes="keys") as connection:
@@ -96,7 +96,7 @@ class KeyRing:
             return _read(connection, sa.true())
 
     def look_up(self, digests: Collection[str]) -> Lookup:
-        """The first of these that is a key in force."""
+        """Find the first of these digests that belongs to a valid key."""
         if not self._database.exists:
             return Lookup(None, False)
         with self._database.transaction() as connection:

@@ -73,7 +73,7 @@ class Spending(NamedTuple):
 
 class Grant(NamedTuple):
     amount: int | None
-    """None if the least is not to be had."""
+    """The amount that is reserved, or None if the budget does not cover the least that was asked for."""
     left: int = 0
     held_by_others: int = 0
 

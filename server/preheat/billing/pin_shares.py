@@ -50,7 +50,7 @@ class PinShare:
         return {pin.digest for pin in own} - {pin.digest for pin in candidates[:num_fitting]}
 
     def _sum_of_pins(self) -> int:
-        """This counts overlaps twice, but is much quicker to find out."""
+        """An upper bound on the pinned tokens. It counts overlaps twice, but is much quicker than the exact count."""
         query = sa.select(sa.func.sum(pins.c.num_tokens)).where(self._is_live, pins.c.tenant == self._tenant)
         return self._connection.scalar(query) or 0
 

@@ -23,7 +23,7 @@ PinStatus = Literal["pinned", "too_short", "no_room", "not_recorded", "cache_off
 
 
 class Wish(NamedTuple):
-    """A marker: pin the first `num_tokens` of the prompt."""
+    """Asks to pin the first `num_tokens` of the prompt."""
 
     num_tokens: int
     ttl_seconds: int
@@ -44,7 +44,7 @@ class Pinning:
     covered_tokens: int = 0
     """The longest prefix that a pin covered when the request arrived."""
     statuses: list[PinStatus] = field(default_factory=list)
-    """One for each wish."""
+    """There is one status for each pin request."""
     live: list[LivePin] = field(default_factory=list)
     """The pins on this prompt, made or renewed."""
 
@@ -83,7 +83,7 @@ class PinBook:
     def settle(
         self, prompt: Prefixes, wishes: Sequence[Wish], *, arrived_at: float, max_tokens: int, is_quote: bool = False
     ) -> Pinning:
-        """Renew the pins that the prompt hits and make its wishes, within the tenant's share of `max_tokens`."""
+        """Renew the pins that the prompt hits and make the requested ones, within the tenant's share of `max_tokens`."""
         pinning = Pinning(statuses=["not_recorded"] * len(wishes))
         if not (wishes or self._database.exists):
             return pinning
@@ -107,7 +107,7 @@ class PinBook:
         return pinning
 
     def list_live(self, tenant: str | None = None) -> list[tuple[str, str, LivePin]]:
-        """(tenant, model, pin)"""
+        """Each live pin, as (tenant, model, pin)."""
         if not self._database.exists:
             return []
         query = sa.select(pins.c.tenant, pins.c.model, *_LIVE_PIN).where(pins.c.expires_at > time.time())
@@ -147,7 +147,8 @@ class PinBook:
 
 
 _LIVE_PIN = [pins.c[name] for name in LivePin._fields]
-_GRACE_SECONDS = 3600  # a request that arrived while a pin was live may still be waiting
+# Expired pins are kept this long, since a request that arrived while one was live may still be waiting.
+_GRACE_SECONDS = 3600
 
 
 def _pins_on(connection: sa.Connection, prompt: Prefixes, now: float) -> list[LivePin]:

@@ -8,7 +8,7 @@ from typing import IO
 
 
 class Presence:
-    """Where the folder cannot be written, nobody is known to be dead."""
+    """If the folder cannot be written, no server is known to be dead."""
 
     def __init__(self, data_dir: Path) -> None:
         self.server_id = secrets.token_hex(8)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from preheat.errors import SettingsError
 
 PICO_PER_DOLLAR = 10**12
-PICO_PER_PRICE_DOLLAR = 10**6  # prices are stated for a million tokens
+PICO_PER_PRICE_DOLLAR = 10**6  # Prices are stated for a million tokens.
 SHORT_PIN_SECONDS = 30 * 60
 MAX_PRICE_DOLLARS = 100_000
 
@@ -23,7 +23,7 @@ class Prices:
     cached: int = 100_000
     output: int = 5_000_000
     short_pin: int = 1_250_000
-    """In place of the input price, for a token written to a pin of up to `SHORT_PIN_SECONDS`."""
+    """The price of a token written to a pin of up to `SHORT_PIN_SECONDS`. It replaces the input price."""
     long_pin: int = 2_000_000
 
     @classmethod
@@ -84,7 +84,7 @@ def dollars(pico: int) -> float:
 
 
 def exact_dollars(pico: int) -> str:
-    """With at least two decimal places."""
+    """The exact amount as text, with at least two decimal places."""
     whole, fraction = divmod(pico, PICO_PER_DOLLAR)
     return f"{whole}.{f'{fraction:012}'.rstrip('0'):0<2}"
 

@@ -20,7 +20,7 @@ class Rate(NamedTuple):
 
 class RateLimiter:
     def __init__(self) -> None:
-        self._used: dict[tuple[str, Unit], tuple[float, float]] = {}  # (amount, when)
+        self._used: dict[tuple[str, Unit], tuple[float, float]] = {}  # Each value is (amount, time).
 
     def take(self, key: Key, unit: Unit, amount: int) -> None:
         if (limit := _limit_of(key, unit)) is None:
@@ -35,7 +35,7 @@ class RateLimiter:
         self.add(key, unit, amount)
 
     def add(self, key: Key, unit: Unit, amount: int) -> None:
-        """Even past the limit, which later requests then wait out. A negative amount is a refund."""
+        """Count an amount even if it passes the limit, so that later requests wait. A negative amount is a refund."""
         if (limit := _limit_of(key, unit)) is not None:
             self._used[key.name, unit] = self._level(key, unit, limit) + amount, time.monotonic()
 

@@ -31,7 +31,7 @@ class PromptUse(NamedTuple):
         return cls(total, cached, stop - long_stop, long_stop - start, start - cached)
 
     def cut(self, num_computed: int) -> "PromptUse":
-        """For a request that ended when only so many of its tokens had KV. It has pinned nothing."""
+        """The use of a request that ended after `num_computed` prompt tokens. Such a request has pinned nothing."""
         total = max(min(num_computed, self.total), self.cached)
         return PromptUse(total, self.cached, credited=min(self.credited, total - self.cached))
 

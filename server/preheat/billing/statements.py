@@ -76,7 +76,10 @@ def _spelled(name: str, row: Row) -> str:
 
 
 def _as_cell(name: str) -> str:
-    """A cell that starts with an apostrophe is text to a spreadsheet. Only such a cell has escapes, so no two meet."""
+    """Make a name safe for a spreadsheet, which reads a cell that starts with an apostrophe as text.
+
+    Only such cells have escapes, so two names never give the same cell.
+    """
     cell = _SEMICOLON_BEFORE_FORMULA.sub(";'", name)
     if _is_read_as_text(name) and escape_controls(name) == name:
         return cell
@@ -84,7 +87,10 @@ def _as_cell(name: str) -> str:
 
 
 def _is_read_as_text(name: str) -> bool:
-    """Rather than as a formula, a number or a date. `1e5` and `1-Jan` have one run of letters, and a UUID has more."""
+    """Whether a spreadsheet reads the name as text, rather than as a formula, a number or a date.
+
+    `1e5` and `1-Jan` have one run of letters, and a UUID has more.
+    """
     if not name or name[0].isalpha():
         return True
     is_identifier = re.fullmatch(r"\w[\w.@+-]*", name) is not None

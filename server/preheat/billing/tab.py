@@ -1,4 +1,4 @@
-"""One request's account: what it may spend, and in the end what it did."""
+"""One request's hold on its key's budget and rate limit, from admission until it is billed."""
 
 import math
 import time
@@ -35,16 +35,19 @@ class Tab:
 
     def __post_init__(self) -> None:
         self.allowance: float = math.inf
-        """Output tokens that are paid for, beyond the least."""
+        """How many output tokens the reservation covers, beyond each choice's first."""
         self._is_spent = False
 
     @property
     def is_metered(self) -> bool:
-        """Then no reply goes out unrecorded. Someone alone with their own machine is served even on a full disk."""
+        """Whether a reply must wait until it is recorded.
+
+        An operator on their own machine is served even on a full disk.
+        """
         return self.key is not OPERATOR or self.bookkeeper.database.is_remote
 
     async def open(self, needs: Needs) -> None:
-        """Reserve the dearest that the prompt could be, and a first slice of output."""
+        """Reserve the most that the prompt could cost, and a first slice of output."""
         if self.is_metered:
             self.bookkeeper.require_working()
         self.limiter.take(self.key, "tokens", needs.prompt_tokens)
@@ -62,7 +65,7 @@ class Tab:
                 raise
 
     async def extend(self) -> bool:
-        """Ask for another slice, as large as all before it. False if the budget has no more."""
+        """Double the output that is reserved. Returns False if the budget has no more."""
         if not self._is_spent:
             had = int(self.allowance)
             grant = await self._reserve(had + 1, had + max(had, _FIRST_SLICE_TOKENS), waits_out_outage=True)
@@ -70,7 +73,7 @@ class Tab:
         return not self._is_spent
 
     def abandon(self) -> None:
-        """For a request that is refused after all."""
+        """Give back what was reserved, for a request that is refused after all."""
         self.limiter.add(self.key, "tokens", -self._needs.prompt_tokens)
         if self.key.has_budget:
             self.bookkeeper.release(self.request_id)

@@ -62,7 +62,7 @@ ledger = sa.Table(
 
 
 def _sums(name: str, *groups: str) -> sa.Table:
-    """The ledger, summed. It changes in the same transaction."""
+    """A table of the ledger's sums by these groups. It is updated in the same transaction as the ledger."""
     columns = [*_texts(*groups, primary_key=True), *_numbers("requests", *SUMMED)]
     return sa.Table(name, metadata, *columns, sqlite_with_rowid=False)
 
@@ -95,7 +95,7 @@ erasures = sa.Table(
     "erasures",
     metadata,
     *_texts("tenant", primary_key=True),
-    sa.Column("owner", sa.LargeBinary, primary_key=True),  # empty for all of the tenant's
+    sa.Column("owner", sa.LargeBinary, primary_key=True),  # An empty owner stands for all of the tenant's entries.
     *_numbers("number"),
     *_texts("server"),
     sa.Index("erasures_by_number", "number"),

@@ -26,7 +26,7 @@ class UsageQuery(NamedTuple):
     first_day: date | None = None
     last_day: date | None = None
     filters: Mapping[str, str] = {}
-    """By key, user, model or tenant."""
+    """The values that rows must have for key, user, model or tenant."""
 
     @property
     def labels(self) -> Sequence[str]:

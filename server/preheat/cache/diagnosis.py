@@ -11,18 +11,18 @@ from preheat.cache.nodes import TOKEN_BYTES, PageNode
 
 _MAX_RIVALS = 4
 _MAX_BRANCHES = 64
-_MAX_REMOVED_TOKENS = 32_768  # how much longer than the prompt a rival is followed
+_MAX_REMOVED_TOKENS = 32_768  # An earlier prompt is followed at most this far past the length of the current one.
 _MIN_REMAINDER = 8
-_RUN = 16  # shorter runs of tokens recur by chance
+_RUN = 16  # Shorter runs of tokens recur by chance.
 
 
 class Evidence(NamedTuple):
     num_known: int = 0
     """The longest prefix that was ever cached, as far as the tombstones tell."""
     loss: Literal["evicted", "expired"] | None = None
-    """What became of the part of it that is not reused. None if it was passed over on purpose."""
+    """Why the known prefix is not reused in full. It is None if the prefix was skipped on purpose."""
     rivals: tuple["array[int]", ...] = ()
-    """How the latest prompts with that prefix went on. Only for finding the place: never shown to anyone."""
+    """How the latest prompts with that prefix continued. They only locate the change, and are never shown to anyone."""
 
 
 def find_rivals(index: PrefixIndex, known: Match) -> tuple["array[int]", ...]:
@@ -40,12 +40,12 @@ def find_rivals(index: PrefixIndex, known: Match) -> tuple["array[int]", ...]:
 
 
 def recurring(token_ids: "array[int]", rival: "array[int]") -> NDArray[np.bool_]:
-    """[tokens]: which of them lie in a run that the rival has too."""
+    """For each token, whether it lies in a run that the earlier prompt has too."""
     if min(len(token_ids), len(rival)) < _RUN:
         return np.zeros(len(token_ids), bool)
     ours = _run_hashes(token_ids)
     theirs = np.sort(_run_hashes(rival))
-    starts = theirs.take(theirs.searchsorted(ours), mode="clip") == ours  # `isin` takes several times as long
+    starts = theirs.take(theirs.searchsorted(ours), mode="clip") == ours  # `isin` takes several times as long.
     return np.convolve(starts, np.ones(_RUN, int)) > 0
 
 

@@ -14,17 +14,17 @@ _ACTIVE_SECONDS = 3600
 
 
 def fair_shares(last_uses: Mapping[str, float], capacity: int, now: float) -> dict[str, int]:
-    """What each tenant keeps, however busy the others are: an equal part for those that were active of late."""
+    """The room that each tenant keeps, however busy the others are. Recently active tenants get equal parts."""
     active = [tenant for tenant, used_at in last_uses.items() if used_at > now - _ACTIVE_SECONDS]
     return dict.fromkeys(last_uses, 0) | {tenant: capacity // len(active) for tenant in active}
 
 
 class _Heap(Generic[Item]):
-    """Lowest first. An item can be taken out, or given a new place, at any time."""
+    """A min-heap whose items can be removed, or given a new priority, at any time."""
 
     def __init__(self) -> None:
         self._entries: dict[Item, tuple[float, int, int, Item]] = {}
-        self._heap: list[tuple[float, int, int, Item]] = []  # with entries that no longer count
+        self._heap: list[tuple[float, int, int, Item]] = []  # It also holds stale entries.
         self._order = itertools.count()
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class _Heap(Generic[Item]):
 
 
 class EvictionQueue:
-    """By rank among the tenants that have more than their share, and live pins last."""
+    """Evicts the lowest-ranked pages of tenants that have more than their share. Pinned pages go last."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -89,7 +89,7 @@ class EvictionQueue:
         return sum(min(len(pages), shares[tenant]) for tenant, pages in self._plain.items() if tenant != taker)
 
     def pop(self, taker: str, now: float) -> PageNode:
-        """A page for this tenant."""
+        """Choose the page to evict so that the tenant `taker` can have it."""
         while self._pinned and self._pinned.lowest()[0] <= now:
             self.put(self._pinned.lowest()[1], now)
         # Pins may fill half of the largest tier. They must not crowd all else out of a smaller one.

@@ -13,7 +13,7 @@ from preheat.cache.nodes import FULL_PAGE_BYTES, Node, PageNode, Root, common_to
 from preheat_model.batch import PAGE_SIZE
 
 _by_tokens = attrgetter("tokens")
-_SIBLINGS_SEARCHED = 64  # on each side of where a prompt parts from all of them
+_SIBLINGS_SEARCHED = 64  # This many are searched on each side of the point where a prompt diverges from all of them.
 
 
 class Match(NamedTuple):
@@ -62,13 +62,13 @@ class PrefixIndex:
         return self._with_partial(Match(match.owner, match.data, whole), accept)
 
     def partings(self, match: Match) -> list[PageNode]:
-        """The pages in which known prompts leave this one."""
+        """The pages in which known prompts diverge from this one."""
         rest, nearby = self._after(match)
         shared = rest[: match.overlap * FULL_PAGE_BYTES // PAGE_SIZE]
         return [node for side in nearby for node in side if node.tokens.startswith(shared) and node.tokens != shared]
 
     def child(self, parent: Node, tokens: bytes) -> PageNode | None:
-        if len(parent.children) == 1:  # the usual case, and five times as fast as hashing
+        if len(parent.children) == 1:  # This is the usual case, and five times as fast as hashing.
             if parent.children[0].tokens == tokens:
                 return parent.children[0]
             return None
@@ -105,7 +105,7 @@ class PrefixIndex:
         self._tombstones[node] = None
         if len(self._tombstones) > self._max_tombstones:
             oldest, _ = self._tombstones.popitem(last=False)
-            if not oldest.children:  # otherwise it goes with its last child
+            if not oldest.children:  # A node with children is removed together with its last child.
                 self.remove(oldest)
 
     def remove(self, leaf: PageNode) -> None:

@@ -22,7 +22,7 @@ class Retention(IntEnum):
 
 
 class Scope(NamedTuple):
-    """A request's terms with the cache. Requests share KV only if they have the same tenant and salt."""
+    """Says whose cache a request uses, and how. Requests share KV only if they have the same tenant and salt."""
 
     tenant: str = ""
     salt: str = ""
@@ -33,7 +33,7 @@ class Scope(NamedTuple):
         return self.retention != Retention.NONE
 
     def owner_for_job(self) -> Owner:
-        """With no cache, the owner is the job's alone. Its choices still share the prompt, and resume from it."""
+        """A job that uses no cache gets an owner of its own. Its choices still share the prompt, and resume from it."""
         if self.uses_cache:
             return self.owner
         return Owner(self.tenant, secrets.token_bytes(32))

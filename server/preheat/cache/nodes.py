@@ -32,11 +32,11 @@ class Visit:
 class Node:
     key: bytes
     depth: int = 0
-    children: list["PageNode"] = field(default_factory=list)  # sorted by their tokens
+    children: list["PageNode"] = field(default_factory=list)  # They are sorted by their tokens.
     num_users: int = 0
 
     def descendants(self) -> Iterator["PageNode"]:
-        """Parents before their children."""
+        """Yield every node below this one, parents before their children."""
         pending = list(self.children)
         while pending:
             node = pending.pop()
@@ -61,15 +61,18 @@ class PageNode(Node):
     page: int | None = None
     """Where its KV is on the device."""
     num_moves: int = 0
-    """How often it has left the device, so that another thread can tell that it did while being read."""
+    """How often the page has left the device.
+
+    A thread that reads the page checks that this has not changed meanwhile.
+    """
     tiers: tuple[str, ...] = ()
     """The lower tiers that hold its KV."""
     retention: Retention = Retention.NONE
-    """The most that was allowed by a request that had all of its tokens."""
+    """The widest retention allowed by any request that held all of the page's tokens."""
 
     used_at: float = 0.0
     rank: float = 0.0
-    """A time. The lowest is evicted first, and no child outranks its parent."""
+    """The eviction priority, as a time. The lowest is evicted first, and no child outranks its parent."""
     pinned_until: float = 0.0
     visit: Visit | None = None
 

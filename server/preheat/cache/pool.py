@@ -30,7 +30,7 @@ class Lease:
     tail: PageNode | None = None
     """The next page, if its first tokens are indexed. The holder appends to it, and others only copy it."""
     cover: PageNode | None = None
-    """Or else another page that starts with the same tokens."""
+    """If there is no tail, another indexed page that starts with the same tokens."""
 
     @property
     def held(self) -> list[PageNode]:
@@ -42,7 +42,7 @@ class PagePool:
         self.num_pages = num_pages
         self.index = index
         self.clock = clock
-        self._num_touched = 0  # higher pages have never been used, and so take no memory on a CPU
+        self._num_touched = 0  # Pages from this number on have never been used, and so take no memory on a CPU.
         self._freed: list[int] = []
         self._idle = EvictionQueue(num_pages)
         self._copies: list[tuple[int, int]] = []
@@ -57,7 +57,7 @@ class PagePool:
         return self.num_free + len(self._idle)
 
     def num_shielded_from(self, tenant: str) -> int:
-        """The idle pages that are within other tenants' fair shares."""
+        """The number of idle pages that this tenant may not evict, since they are within others' fair shares."""
         return self._idle.num_shielded_from(tenant, self.clock())
 
     def has_room(self, match: Match, num_tokens: int, *, spare_pages: int) -> bool:
@@ -91,7 +91,7 @@ class PagePool:
         if missing > 0:
             if missing > self.num_available:
                 return False
-            # In order, they are read faster.
+            # Pages in ascending order are read faster.
             lease.pages.extend(sorted(self._take_page(lease.root.owner.tenant) for _ in range(missing)))
         return True
 
@@ -160,7 +160,7 @@ class PagePool:
         self._requeue(nodes)
 
     def demote_branch(self, last_key: bytes, path: list[PageNode], rank: float) -> None:
-        """Lower the pages that lead from `path` to this one, as far back as they lead nowhere else."""
+        """Lower the rank of the pages between `path` and the page `last_key`, except those that other branches share."""
         node: Node | None = self.index.nodes.get(last_key)
         branch: list[PageNode] = []
         while (

@@ -26,15 +26,15 @@ _ROOMY_PAGES = 4096
 _SPENT_GAPS = 4
 
 ComputeSeconds = Callable[[int, int], float]
-"""How long it takes to compute so many tokens from a position on: (start, tokens). Infinite until measured."""
+"""Takes (start position, number of tokens) and gives the seconds to compute them. It is infinite until measured."""
 
 
 class Hit(NamedTuple):
     known: Match
     resident: Match
-    """What a lease can start from."""
+    """The part of the prompt whose KV is already on the device."""
     loads: list[tuple[Tier, PageNode]]
-    """The pages after those of `resident`."""
+    """The pages after `resident`, each with the tier to load it from."""
     num_tokens: int
     is_declined: bool = False
 
@@ -56,7 +56,7 @@ class TierUse(NamedTuple):
 
 class PrefixCache:
     def __init__(self, pool: PagePool, tiers: Sequence[Tier] = (), *, expiry_seconds: float = WEEK_SECONDS) -> None:
-        """`tiers` is fastest first."""
+        """The fastest of `tiers` comes first."""
         self.pool = pool
         self.index = pool.index
         self.tiers = tiers
@@ -78,7 +78,7 @@ class PrefixCache:
             self.index.drop_if_unused(root)
 
     def look_up(self, owner: Owner, token_ids: "array[int]", compute_seconds: ComputeSeconds) -> Hit:
-        """Changes nothing."""
+        """Find the KV that exists for these tokens, without changing the cache."""
         known = self.index.match(owner, token_ids)
         is_fresh = self._freshness()
         resident = self.index.narrow(known, lambda node: node.page is not None and is_fresh(node))
@@ -103,7 +103,8 @@ class PrefixCache:
         now = self.pool.clock()
         previous = last_visit(known)
         visit = self.returns.observe(known, num_tokens, now)
-        if previous and visit.turn:  # what the last turn computed and this one left behind, such as reasoning, is spent
+        # What the last turn computed and this turn dropped, such as reasoning, will not be needed again.
+        if previous and visit.turn:
             self.pool.demote_branch(previous.last_key, known.whole, now - _SPENT_GAPS * self.returns.gap)
         return visit
 

@@ -14,17 +14,17 @@ from preheat.cache.index import Match
 from preheat.cache.nodes import Visit
 from preheat_model.batch import PAGE_SIZE
 
-# For the features in `_features`: long conversations go on, sooner if they are brisk, and big pastes do not.
+# These weigh `_features`. Long conversations tend to continue, sooner if their turns are quick. Big pastes do not.
 _FIRST_WEIGHTS = (-1.0, 0.8, -0.6, 0.0, -0.3)
 _LEARNING_RATE = 0.012
-_STRENGTH = 1.2  # above 1, because real gaps have a longer tail than an exponential
-_PATIENCE = 2  # gaps after which a visit is judged
+_STRENGTH = 1.2  # It is above 1 because real gaps have a longer tail than an exponential.
+_PATIENCE = 2  # After this many usual gaps, it is decided whether a visit was continued.
 _MEMORY = 0.995
 _MAX_UNJUDGED = 20_000
 
 
 class ReturnModel:
-    """Averages are weighted by pages, since those are what the cache keeps."""
+    """Predicts whether a conversation will continue. Averages are weighted by pages, since the cache keeps pages."""
 
     def __init__(self) -> None:
         self._weights = list(_FIRST_WEIGHTS)
@@ -61,7 +61,7 @@ class ReturnModel:
         return visit
 
     def bonus(self, visit: Visit | None) -> float:
-        """In seconds."""
+        """The seconds that are added to the eviction rank of the visit's pages."""
         if visit:
             return _STRENGTH * self.gap * (self._log_odds(visit) - self._weights[0])
         return 0.0

@@ -25,12 +25,12 @@ logger = logging.getLogger(__name__)
 Post = Callable[[Callable[[], None]], None]
 """Has a function called on the scheduler's thread."""
 
-_GATHER_SECONDS = 1  # writes wait this long for company
+_GATHER_SECONDS = 1  # A write waits this long, so that others can join its batch.
 _BATCH_BYTES = 32 << 20
-_BURST_SECONDS = 400  # of the write rate may be used at once
+_BURST_SECONDS = 400  # This many seconds' worth of the write rate may be used at once.
 _MAX_PENDING = 1 << 18
 _NEGLIGIBLE_SECONDS = 0.02
-_RATE_LIFETIME_SECONDS = 120  # then a tier that was too slow gets another try
+_RATE_LIFETIME_SECONDS = 120  # After this long, a tier that was too slow gets another try.
 _COMPLAINT_SECONDS = 60
 
 
@@ -55,12 +55,12 @@ class Tier:
         self._flushes: list[Future[None]] = []
         self._due_at = math.inf
         self._is_closing = False
-        self._unposted: set[PageNode] = set()  # saved, but the scheduler's thread has yet to hear of it
+        self._unposted: set[PageNode] = set()  # These are saved, but the scheduler's thread does not know it yet.
         self._loader = ThreadPoolExecutor(1, f"{self.name} loader")
         self._writer = threading.Thread(target=self._write_behind, name=f"{self.name} writer", daemon=True)
         self._writer.start()
 
-    # On the scheduler's thread
+    # The methods below run on the scheduler's thread.
 
     def offer(self, nodes: Iterable[PageNode], *, urgent: bool) -> None:
         """Bring the store up to date on these nodes: save, touch or drop them."""
@@ -82,16 +82,18 @@ class Tier:
         """`done` gets the number of pages that arrived."""
 
         def work() -> None:
-            self._attempt(self._mover.begin_load, None)  # which says nothing of the store's rate
+            # This wait is not timed, since it says nothing of the store's rate.
+            self._attempt(self._mover.begin_load, None)
             started_at = time.monotonic()
             count = self._attempt(partial(self.store.load, nodes, pages), 0)
             self._post(partial(finish, count, time.monotonic() - started_at))
 
         def finish(count: int, seconds: float) -> None:
-            if seconds > _NEGLIGIBLE_SECONDS and count >= 8:  # smaller loads measure only the latency
+            if seconds > _NEGLIGIBLE_SECONDS and count >= 8:  # Smaller loads measure only the latency.
                 self._seconds_per_page = seconds / count
                 self._measured_at = time.monotonic()
-            self._note([], [node.key for node in nodes[count:]])  # they will be computed, and so saved again
+            # The missing pages will be computed, and so saved again.
+            self._note([], [node.key for node in nodes[count:]])
             done(count)
 
         self._loader.submit(work)
@@ -103,7 +105,7 @@ class Tier:
         return erased
 
     def flush(self) -> Future[None]:
-        """Done when all that was offered has been dealt with, as far as the write rate allows."""
+        """The future is done when all offered nodes have been handled, as far as the write rate allows."""
         with self._changed:
             self._flushes.append(flushed := Future[None]())
             self._due_at = -math.inf
@@ -138,10 +140,10 @@ class Tier:
         self._unposted.difference_update(saved)
 
     def _keep_only(self, keys: set[bytes]) -> None:
-        """Pages expire, and other servers evict them."""
+        """Note which pages the store still has, since pages expire and other servers evict them."""
         self._note([], [key for key, node in self._index.nodes.items() if self.name in node.tiers and key not in keys])
 
-    # On the writer's thread
+    # The methods below run on the writer's thread.
 
     def _write_behind(self) -> None:
         tidy_at = 0.0
@@ -192,7 +194,7 @@ class Tier:
             self.store.drop(dropped)
         if stored and (gone := self.store.touch(stored)):
             self._post(partial(self._note, [], gone))
-        unstored.sort(key=lambda node: node.depth)  # a page is of no use without those before it
+        unstored.sort(key=lambda node: node.depth)  # A page is of no use without those before it.
         batch_size = max(1, _BATCH_BYTES // self._mover.page_bytes)
         for first in range(0, len(unstored), batch_size):
             if self._erasures or (not self._is_closing and self._written_until > time.monotonic()):
@@ -224,7 +226,7 @@ class Tier:
         return node.num_moves == num_moves
 
     def _attempt(self, work: Callable[[], Any], fallback: Any) -> Any:
-        """A tier that fails costs hits, and nothing else."""
+        """Return `fallback` if the work fails, so that a failing tier costs only cache hits."""
         try:
             return work()
         except Exception as error:

@@ -31,10 +31,10 @@ class Run:
     first_choice: int
     parsers: list[OutputParser]
     prompt_logprobs: ScoredTokens = field(default_factory=ScoredTokens)
-    """From the prompt's second token on."""
+    """They start at the prompt's second token."""
     reuse: Reuse | None = None
     assessing: asyncio.Task[Assessment] | None = None
-    """From the first token on, beside the stream."""
+    """This task starts at the first token, and runs while the reply streams."""
 
 
 @dataclass(kw_only=True)
@@ -179,7 +179,7 @@ class Completion:
             self._has_news.set()
 
     async def _take_token(self, token: Token) -> bool:
-        """False for a token past a stop, which is not billed."""
+        """Returns False for a token past a stop, which is not billed."""
         run = self._runs_by_job[token.job_id]
         parser = run.parsers[token.choice]
         if parser.output.ending:
@@ -190,7 +190,8 @@ class Completion:
         elif is_allowed:
             is_allowed = self._num_allowed_tokens < self.tab.allowance or await self.tab.extend()
             self._num_allowed_tokens += is_allowed
-        delta = self._delta_of(run, token.choice)  # Only now, since the reader may take the deltas during a wait.
+        # It is fetched only now, since the reader may have taken the deltas during the wait above.
+        delta = self._delta_of(run, token.choice)
         self._num_unread_tokens += 1
         if is_allowed:
             parser.push(token, delta)

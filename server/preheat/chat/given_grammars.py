@@ -8,7 +8,7 @@ from preheat_model.errors import GrammarError, first_line
 from preheat_model.sampling.grammar_check import check_grammar
 
 _MAX_GBNF_BYTES = 256 << 10
-_MAX_GBNF_RULES = 2048  # the converter's time grows with their square
+_MAX_GBNF_RULES = 2048  # The converter's time grows with the square of their number.
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_PIECE = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|#.*|[\w-]+|\.')
 _GBNF_CHARACTER = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00[01][0-9a-fA-F]{5})|\\.|([&~\x00-\x1f])")
@@ -35,21 +35,21 @@ def _converted(gbnf: str) -> str:
     names = {"root": "root"}
     try:
         lark = gbnf_to_lark(_GBNF_PIECE.sub(lambda piece: _mended(piece[0], names), gbnf))
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # The library raises nothing narrower.
         message = re.sub(r"\br\d+x", "", first_line(error))
         raise GrammarError(f"it is not valid GBNF: {message}") from None
     # Lark's lexer never goes back, and GBNF has no lexer. As one terminal, a grammar means the same in both.
     as_terminal = re.sub("^start:", "start: ROOT\nROOT:", lark, count=1, flags=re.MULTILINE)
     try:
         check_grammar(as_terminal)
-    except GrammarError:  # a terminal cannot be recursive
+    except GrammarError:  # A terminal cannot be recursive.
         check_grammar(lark)
         return lark
     return as_terminal
 
 
 def _mended(piece: str, names: dict[str, str]) -> str:
-    """Spares the converter what it gets wrong: a dot, some characters, and names that Lark would confuse."""
+    """Rewrite what the converter gets wrong: a dot, some characters, and names that Lark would confuse."""
     if piece == ".":
         return r'([^\n] | "\n")'
     if piece[0] in '"[':

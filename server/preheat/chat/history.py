@@ -28,7 +28,7 @@ class History(NamedTuple):
 
 
 class HistoryStore(Protocol):
-    """Call it in a thread."""
+    """Its methods block, so call them in a thread."""
 
     def put(self, scope: Scope, reply_id: str, history: History) -> None: ...
 
@@ -49,7 +49,7 @@ class _Entry(NamedTuple):
 
 
 class LocalHistoryStore:
-    """In memory. Each tenant's least recently used go first."""
+    """Keeps histories in memory. Each tenant's least recently used are dropped first."""
 
     def __init__(self, max_bytes: int = MAX_BYTES_PER_TENANT) -> None:
         self._max_bytes = max_bytes

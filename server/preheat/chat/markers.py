@@ -8,12 +8,12 @@ from preheat_model.text.prompt import Prompt
 
 class Marker(NamedTuple):
     path: str
-    """For the report."""
+    """The marker's place in the request, which the cache report names."""
     ttl_seconds: int
     is_on_tool: bool
     index_in_list: int
     offset: int | None = None
-    """In the message's content. None is the end of the message or tool."""
+    """A position in the message's content. None stands for the end of the message or tool."""
 
     def wish(self, prompt: Prompt) -> Wish:
         """A token that reaches past the marker is left out, since it depends on what follows."""

@@ -49,7 +49,7 @@ class Metrics(Collector):
         self._hit_tokens = counter("cache_hit_tokens", "Cached tokens, by where they were.", "tier", TIER_NAMES)
         self._misses = counter("cache_misses", "Requests that lost cached work.", "reason", HINTS)
         self._lost_tokens = counter("cache_lost_tokens", "The tokens that those requests lost.", "reason", HINTS)
-        # Whole numbers, so that the totals are exactly the sums of the receipts.
+        # These are whole numbers, so that the totals are exactly the sums of the receipts.
         self._tokens = dict.fromkeys(TOKEN_KINDS, 0)
         self._costs = dict.fromkeys(TOKEN_KINDS, 0)
         self._saved = self._credited = self._num_hits = 0

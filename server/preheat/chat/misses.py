@@ -30,12 +30,12 @@ _OPENING_REPORTS: dict[Change, tuple[str, str]] = {
     "system_removed": ("system", "The system prompt was removed since an earlier request. Send it with every request."),
 }
 
-# tokens, the template's aside
+# These two count tokens other than the template's.
 _MIN_RECURRING = 32
 _MIN_DROPPED = 16
-_DEEP_IN_TEMPLATE = 4  # tokens of its own text, which is more than a role's name
+_DEEP_IN_TEMPLATE = 4  # This many tokens of the template's own text are more than a role's name.
 _NEAR_CHARACTERS = 24
-_OPENING_TOKENS = 8192  # of an earlier prompt, which is enough to tell what it began with
+_OPENING_TOKENS = 8192  # This much of an earlier prompt is enough to tell what it began with.
 _LEADING_REASONING = re.compile(rb"\A.*?</think>", re.DOTALL)
 
 
@@ -70,7 +70,7 @@ class _Examiner:
         self.is_callers = np.array([*(bool(span.source.path) for span in prompt.spans), False])[prompt.span_indices]
 
     def compare(self, parting: int, rival: "array[int]") -> Miss | None:
-        """`rival` is how an earlier prompt went on from the token `parting`."""
+        """`continuation` is how an earlier prompt went on from the token at index `divergence`."""
         prompt = self._prompt
         lost = int((recurring(prompt.token_ids[parting:], rival) & self.is_callers[parting:]).sum())
         position = self._first_difference(parting, rival)
@@ -85,7 +85,7 @@ class _Examiner:
         return self.report("template" if self._is_deep_in_template(parting) else "changed", position, lost)
 
     def report(self, reason: Reason, position: int, tokens_lost: int) -> Miss | None:
-        """At the field that holds this character of the prompt, or ends at it, or else comes next."""
+        """Report a miss at the field that holds this character of the prompt, or ends at it, or else comes next."""
         span = next((span for span in self._spans if span.stop >= position), self._spans[-1] if self._spans else None)
         if span is None:
             return None

@@ -19,7 +19,7 @@ from preheat_model.text.traced import Span
 Change = Literal["tools_removed", "tools_added", "system_removed"]
 
 _PROBE_SYSTEM = {"role": "system", "content": "probe"}
-_TELLING_CHARACTERS = 16  # fewer can agree by chance
+_TELLING_CHARACTERS = 16  # Fewer characters can agree by chance.
 
 
 class Opening:

@@ -19,7 +19,7 @@ from preheat_model.errors import PreheatError
 from preheat_model.text.prompt import Conversation, PromptBuilder
 from preheat_model.text.template import Message
 
-_PAUSE_SECONDS = 0.05  # a program that answers at once should not find a step in its way
+_PAUSE_SECONDS = 0.05  # A program that answers at once should not find a step in its way.
 _MAX_WAITING = 64
 _MAX_AGE_SECONDS = 300
 
@@ -50,7 +50,7 @@ class Preheater:
 
     async def _work_off(self) -> None:
         while self._turns:
-            turn = self._turns[-1]  # the latest is the likeliest to go on
+            turn = self._turns[-1]  # The latest conversation is the likeliest to go on.
             age = time.monotonic() - turn.ended_at
             if age < _PAUSE_SECONDS or self._engine.num_jobs or self._engine.state != "ready":
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -58,7 +58,7 @@ class Preheater:
                 self._turns.remove(turn)
 
     async def _compute(self, turn: _Turn) -> bool:
-        """False if it was interrupted. What it had computed by then stays in the cache."""
+        """Returns False if it was interrupted. What it had computed by then stays in the cache."""
         try:
             history = await asyncio.to_thread(self._next_history, turn, self._engine.require_info().max_context)
             if self._engine.num_jobs or turn not in self._turns:
@@ -70,7 +70,7 @@ class Preheater:
         except UnavailableError:
             return False
         except PreheatError:
-            pass  # too long, or the template refuses it: the real request will hear of that
+            pass  # The history is too long or the template refuses it. The real request will get that error.
         return True
 
     def _next_history(self, turn: _Turn, max_context: int) -> "array[int]":

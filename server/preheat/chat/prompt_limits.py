@@ -10,7 +10,7 @@ from preheat_model.text.prompt import Conversation, RawPrompt
 
 MAX_PROMPT_CHARACTERS = 6_000_000
 MAX_PROMPT_TOKENS = 2_000_000
-"""Over all prompts of a batch."""
+"""This limits all prompts of a request together."""
 _INDENT = 4
 
 

@@ -54,7 +54,7 @@ class ReplyRoom:
         self._bytes_left = MAX_TEXT_BYTES - echoed_bytes
 
     def take(self, token: Token) -> bool:
-        """False from the first token on that does not fit."""
+        """Count a token. Returns False for the first one that does not fit, and for all after it."""
         self._bytes_left -= len(self._token_bytes(token.token_id))
         if token.logprobs:
             self._logprobs_left -= 1 + len(token.logprobs.top)

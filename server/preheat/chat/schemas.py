@@ -45,7 +45,7 @@ _FORMAT_PATTERNS = {
 
 
 class Enforceable(NamedTuple):
-    """It holds only constraints, and every `$ref` names one of `definitions`."""
+    """A schema that holds only constraints, and in which every `$ref` names one of `definitions`."""
 
     root: Schema
     definitions: dict[str, Schema]
@@ -82,7 +82,7 @@ class _Rewriter:
         self.relaxed: list[str] = []
         self._root = root
         self._is_strict = is_strict
-        self._names: dict[str, str] = {}  # of the definitions, by reference
+        self._names: dict[str, str] = {}  # It maps each reference to its definition's name.
         self._problems: dict[str, str] = {}
         self._allowance = Allowance()
 
@@ -92,7 +92,7 @@ class _Rewriter:
             return schema
         if not isinstance(schema, Mapping):
             raise GrammarError(f"{path} must be a JSON schema")
-        if schema.get("not") in ({}, True):  # this is how Zod writes `never` and `undefined`
+        if schema.get("not") in ({}, True):  # This is how Zod writes `never` and `undefined`.
             return False
         keywords = {key: value for key, value in _in_supported_terms(schema).items() if key in _CONSTRAINTS}
         if "propertyNames" in keywords:
@@ -129,7 +129,7 @@ class _Rewriter:
         if reference not in self._names:
             try:
                 target = self._registry.resolver().lookup(reference).contents
-            except (Unresolvable, AttributeError, TypeError, ValueError):  # the library expects a well-formed schema
+            except (Unresolvable, AttributeError, TypeError, ValueError):  # The library expects a well-formed schema.
                 if reference.startswith("#"):
                     raise GrammarError(f"{path}/$ref: the schema has no {reference[:200]}") from None
                 self._relax(keywords, "$ref", path, "it names another document")
@@ -196,7 +196,8 @@ class _Rewriter:
             else:
                 accepted[key] = value
         if "patternProperties" in level and "patternProperties" not in keywords:
-            keywords.pop("additionalProperties", None)  # or it would apply to the names that the patterns matched
+            # Otherwise it would apply to the names that the patterns matched.
+            keywords.pop("additionalProperties", None)
         return self._without_obstacles(keywords, path)
 
     def _problem(self, schema: Keywords) -> str:
@@ -224,7 +225,7 @@ def _is_obstacle(problem: str) -> bool:
 
 
 def _is_plain(level: Keywords) -> bool:
-    """Most levels are, and asking the compiler about each would slow every request that has strict tools."""
+    """Whether the level is surely enforceable. Most are, and asking the compiler about each would slow strict tools."""
     required = level.get("required", [])
     lists_names = isinstance(required, list) and all(isinstance(name, str) for name in required)
     return lists_names and level.keys() <= _PLAIN_KEYWORDS and level.get("type", "object") in _TYPES
@@ -247,7 +248,7 @@ def _one_level(keywords: Keywords) -> Keywords:
 def _in_supported_terms(schema: Mapping[str, Any]) -> Keywords:
     """The same constraints, where llguidance knows another way to say them."""
     keywords = dict(schema)
-    if isinstance(keywords.get("items"), list):  # a tuple, before draft 2020-12
+    if isinstance(keywords.get("items"), list):  # Before draft 2020-12, this is how a tuple is written.
         keywords["prefixItems"] = keywords["items"]
         keywords["items"] = keywords.get("additionalItems", True)
     if keywords.get("uniqueItems") is False:

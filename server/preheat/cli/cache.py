@@ -48,7 +48,7 @@ def clear_cache(database: Database, selection: Selection) -> None:
 
 def show_size(model: str, num_tokens: int | None, *, as_json: bool) -> None:
     raw = Checkpoint.fetch_any(model).read_json("config.json")
-    spec = read_spec(raw | {"quantization_config": None})  # quantized weights do not change the KV
+    spec = read_spec(raw | {"quantization_config": None})  # Quantized weights do not change the KV.
     per_token = spec.kv_bytes_per_token(itemsize=2)
     num_tokens = num_tokens or spec.max_context
     storing = (layer.attention for layer in spec.layers if layer.attention.kv_width)

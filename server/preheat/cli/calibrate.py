@@ -69,7 +69,8 @@ async def _measure(engine: Engine, load: Load) -> tuple[Rates, str]:
 async def _rates(engine: Engine, load: Load) -> Rates:
     vocabulary = range(engine.config.model.vocab_size)
     prompts = [array("i", random.choices(vocabulary, k=load.prompt_tokens)) for _ in range(load.num_streams)]
-    await time_jobs(engine, [array("i", reversed(prompts[0][:256]))], 2)  # the scheduler learns the device's pace
+    # This lets the scheduler measure the device's speed.
+    await time_jobs(engine, [array("i", reversed(prompts[0][:256]))], 2)
     print("Measuring prefill...", file=sys.stderr)
     prompt_tokens = load.prompt_tokens * load.num_streams
     prefill = prompt_tokens / await time_jobs(engine, prompts, 0)

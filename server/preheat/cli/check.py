@@ -17,7 +17,7 @@ from preheat_model.check.comparison import Comparison
 
 _PROMPT_TOKENS = 2048
 _REPLY_TOKENS = 64
-_LEAST_SECONDS = 2  # of timing, for each speed
+_LEAST_SECONDS = 2  # Each speed is timed for at least this long.
 
 
 def run_check(settings: Settings) -> bool:
@@ -65,7 +65,8 @@ async def _print_speeds(engine: Engine, info: Ready) -> None:
         return array("i", random.choices(range(engine.config.model.vocab_size), k=length))
 
     prompt_tokens = min(_PROMPT_TOKENS, info.max_context - 1)
-    await time_jobs(engine, [random_prompt(prompt_tokens // 8 + 1)], 0)  # the scheduler learns the device's pace
+    # This lets the scheduler measure the device's speed.
+    await time_jobs(engine, [random_prompt(prompt_tokens // 8 + 1)], 0)
     prefills: list[float] = []
     while sum(prefills) < _LEAST_SECONDS:
         prefills.append(await time_jobs(engine, [random_prompt(prompt_tokens)], 0))

@@ -114,7 +114,7 @@ def list_keys(settings: Settings, as_json: AsJson = False) -> None:
 
 
 def _fields(tenant: str | None, role: str | None, *limits: str | None) -> dict[str, Any]:
-    """Those that were given."""
+    """The key's fields for the options that were given."""
     from preheat.billing.prices import PICO_PER_DOLLAR, parse_amount
 
     fields: dict[str, Any] = {name: value for name, value in (("tenant", tenant), ("role", role)) if value is not None}

@@ -156,7 +156,7 @@ def cache(
     if context.invoked_subcommand is None:
         settings.require_data_dir()
         show_cache(settings.database(), as_json=as_json)
-    elif any(context.params.values()):  # ignoring them could erase the wrong folder
+    elif any(context.params.values()):  # Ignoring these flags could erase the wrong folder.
         raise SettingsError(f"Put the flags after `{context.invoked_subcommand}`.")
 
 

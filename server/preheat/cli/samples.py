@@ -24,7 +24,8 @@ _BODIES: dict[str, type[GenerationBody]] = {
 }
 _ANTHROPIC_FIELDS = {"system", "thinking", "stop_sequences", "output_config", "anthropic_version"}
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "document", "search_result", "image")
-_JSON_START = re.compile(r"\s*(//.*\n\s*)*(\[\s*)?\{")  # also after comments, which JSON does not allow
+# The start may follow comments, although JSON does not allow them.
+_JSON_START = re.compile(r"\s*(//.*\n\s*)*(\[\s*)?\{")
 _REQUEST_KEY = re.compile(r"""["'“](messages|role|input|prompt)["'”]\s*:""")
 
 

@@ -25,19 +25,20 @@ from preheat.startup.settings import Settings
 
 def run_server(settings: Settings) -> None:
     configure_logging()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a KeyboardInterrupt would wait for the download's threads
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are prices to reload
-    settings.read_prices()  # a mistake there is reported before a download
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A KeyboardInterrupt would wait for the download's threads.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is ignored until there are prices to reload.
+    settings.read_prices()  # A mistake in the prices is reported before a download.
     with _listen(settings) as listener:
         key_digest = operator_digest(settings)
         uvloop.run(_serve(settings, worker_config(settings), listener, key_digest))
 
 
 def _listen(settings: Settings) -> socket.socket:
-    """First of all, so that a busy port is reported before a download."""
+    """Bind the port. This comes first, so that a busy port is reported before a download."""
     try:
         found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4, where the name has both
+        # IPv4 is preferred where the name has both kinds of address.
+        family, _, _, _, address = min(found, key=lambda entry: entry[0])
         require_guarded(settings, is_loopback=ipaddress.ip_address(address[0]).is_loopback)
         return socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
@@ -59,7 +60,8 @@ class _DrainingServer(uvicorn.Server):
             lifespan="off",
             ws="none",
             proxy_headers=False,
-            timeout_keep_alive=75,  # longer than clients and proxies keep an idle connection, so they close it
+            # This is longer than clients and proxies keep an idle connection, so they close it first.
+            timeout_keep_alive=75,
             timeout_graceful_shutdown=int(settings.drain_seconds) + 3,
         )
         super().__init__(config)
@@ -98,7 +100,7 @@ async def _serve(settings: Settings, config: WorkerConfig, listener: socket.sock
         await server.serve([listener])
         if supervisor.done():
             supervisor.result()
-        await service.finish_billing()  # while the worker can still say what was computed
+        await service.finish_billing()  # The worker must still be running, to say what it computed.
         supervisor.cancel()
 
 

@@ -16,7 +16,7 @@ from preheat_model.sampling.params import SamplingParams
 
 
 def timing_config(settings: Settings) -> WorkerConfig:
-    """It stores nothing, and makes no drafts, whose gain would depend on the text."""
+    """A worker config for timing. It stores nothing and has no speculative decoding, whose gain depends on the text."""
     config = worker_config(settings)
     return replace(config, speculates=False, cache=replace(config.cache, data_dir=None, disk_bytes=0, min_tokens=0))
 

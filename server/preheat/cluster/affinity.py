@@ -11,12 +11,12 @@ from preheat.api.openai.response_request import RESPONSE_PREFIX
 from preheat.api.transcript import drop_billing_header
 from preheat.errors import RequestError
 
-_PROMPT_START = 1024  # of a raw prompt, which grows at its end
+_PROMPT_START = 1024  # A raw prompt grows at its end, so only this many of its first characters name it.
 _MAX_NAMING_CHARACTERS = 1 << 20
 
 
 def affinity_of(data: bytes) -> str | None:
-    """None for a body that is no conversation. The replica will say what is wrong with it."""
+    """Returns None for a body that is no conversation. The replica will say what is wrong with it."""
     try:
         body = parse_json(data)
         if isinstance(previous := body.get("previous_response_id"), str):

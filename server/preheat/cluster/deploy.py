@@ -19,7 +19,7 @@ from preheat.startup.settings import Settings
 from preheat_model.errors import first_line
 
 _REPLICAS_PER_INGRESS = 4
-# what one runs at once
+# A replica runs this many requests at once.
 _REQUESTS_PER_CPU_REPLICA = 64
 _REQUESTS_PER_GPU_REPLICA = 256
 
@@ -37,7 +37,7 @@ def run_cluster(settings: Settings, layout: Layout) -> None:
         raise SettingsError("--port: a cluster needs a fixed port.")
     settings.read_prices()
     require_guarded(settings, is_loopback=settings.host in ("127.0.0.1", "::1", "localhost"))
-    with settings.database().transaction():  # migrates it once, and shows a wrong URL here
+    with settings.database().transaction():  # This migrates the database once, and reports a wrong URL early.
         digest = operator_digest(settings)
     # Ray's processes inherit this, and a closing terminal signals them all.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -63,10 +63,11 @@ def _obey_signals(ray: Any) -> None:
 
 @contextlib.contextmanager
 def _connected(address: str | None) -> Iterator[Any]:
-    """With no address, to a Ray of our own that keeps to this machine."""
+    """Connect to Ray. With no address, start a private Ray that stays on this machine."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # read on import: use loopback, and probe no address
+        # Ray reads this on import. It then uses loopback, and probes no address.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     try:
         import ray.serve
@@ -124,7 +125,7 @@ def _deploy(ray: Any, settings: Settings, layout: Layout, digest: str | None) ->
         **({"autoscaling_config": scaling} if most > count else {"num_replicas": count}),
         **common,
         ray_actor_options=claim,
-        max_ongoing_requests=at_once,  # past that, a conversation spills over to another replica
+        max_ongoing_requests=at_once,  # Past this, a conversation spills over to another replica.
         max_queued_requests=settings.max_queue,
         max_constructor_retry_count=3,
         request_router_config={

@@ -34,7 +34,8 @@ class Ingress:
         request.scope["path"] = canonical_path(request.scope["path"])
         try:
             response = await self._relay(request)
-            is_scrape = request.scope["path"] == "/metrics" and response.status_code == 200  # so its key was good
+            # A 200 means that the replica accepted the caller's key.
+            is_scrape = request.scope["path"] == "/metrics" and response.status_code == 200
             return await self._all_metrics() if is_scrape else response
         except _REPLICA_FAILURES:
             return error_response(_replica_stopped(), request.scope)
@@ -57,7 +58,7 @@ class Ingress:
         return Response(b"".join([message.get("body", b"") async for message in messages]), start["status"], headers)
 
     async def _all_metrics(self) -> Response:
-        """A scrape of one replica at random would make every counter jump about."""
+        """Merge the metrics of all replicas. A scrape of one at random would make every counter jump about."""
         merged: dict[str, Metric] = {}
         for answer in await self._replicas.broadcast("metrics").results_async(timeout_s=5, return_exceptions=True):
             for family in () if isinstance(answer, BaseException) else answer:

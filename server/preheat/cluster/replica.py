@@ -59,7 +59,7 @@ class Replica:
         outgoing = asyncio.Queue[Message | None]()
         incoming.put_nowait({"type": "http.request", "body": body})
         call = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
-        self._calls.add(call)  # it goes on after a hang-up, to settle the bill
+        self._calls.add(call)  # The call goes on after a hang-up, to settle the bill.
         call.add_done_callback(self._calls.discard)
         call.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:

@@ -16,9 +16,13 @@ from preheat.engine.sequence import Sequence
 from preheat_model.batch import PAGE_SIZE
 
 Lack = Literal["room", "unshielded_room"]
-"""The second is room that the sequence's tenant may not take, and that others may."""
+"""Why a sequence cannot be admitted.
 
-_GENERATION_PROMPT_TOKENS = 8  # at a prompt's end, which the next turn may render differently
+With "capacity" there is no room for anyone. With "fair_share" the remaining pages are within other tenants' shares, so
+only those tenants may take them.
+"""
+
+_GENERATION_PROMPT_TOKENS = 8  # The next turn may render this many tokens at a prompt's end differently.
 
 
 class Admission:
@@ -39,7 +43,7 @@ class Admission:
         return Reuse(hit.by_tier(len(hit.loads)), self._cache.evidence(hit))
 
     def try_admit(self, sequence: Sequence, running: list[Sequence]) -> Lack | None:
-        """If it lacks nothing, it afterwards has a lease or waits for another sequence."""
+        """Returns what is short, if anything. Otherwise the sequence now has a lease, or waits for another sequence."""
         if sequence.waits_for:
             leader, num_shared = sequence.waits_for
             if leader.lease and not leader.state.is_paused and leader.num_computed_tokens < num_shared:
@@ -63,7 +67,7 @@ class Admission:
         sequence.lease = lease = self._pool.lease(
             hit.resident, len(sequence.token_ids), bonus, state.job.scope.retention, is_private=state.is_erased
         )
-        sequence.token_ids = sequence.token_ids[:]  # until now, a job's choices shared one array
+        sequence.token_ids = sequence.token_ids[:]  # Until now, a job's choices shared one array.
         sequence.num_scheduled_tokens = sequence.num_computed_tokens = hit.resident.num_tokens
         sequence.is_loading = True
         if hit.loads:
@@ -78,7 +82,7 @@ class Admission:
             self._unstarted_loads.pop(0)()
 
     def release(self, sequence: Sequence) -> None:
-        """Its KV stays in the cache, which is how a preempted sequence resumes."""
+        """Give back the sequence's pages. Its KV stays in the cache, which is how a preempted sequence resumes."""
         lease = sequence.lease
         sequence.lease = None
         assert lease
@@ -95,10 +99,10 @@ class Admission:
     def _lack_of(self, sequence: Sequence, hit: Hit, running: list[Sequence]) -> Lack | None:
         has_room = partial(self._pool.has_room, hit.resident, len(sequence.token_ids))
         tenant = sequence.owner.tenant
-        # The spare pages let everyone already running take a step, so nobody is admitted to be preempted.
+        # The spare pages let every running sequence take a step, so that an admission causes no preemption.
         if not has_room(spare_pages=len(running)):
             return "room"
-        # A tenant that is being served can wait, rather than flush others' prompts.
+        # A tenant that already has a running sequence can wait, rather than evict other tenants' prompts.
         is_served = any(other.owner.tenant == tenant for other in running)
         if is_served and not has_room(spare_pages=len(running) + self._pool.num_shielded_from(tenant)):
             return "unshielded_room"
@@ -144,7 +148,7 @@ def _find_leader(
         if other.state.is_paused:
             continue
         if other.state is sequence.state and not sequence.state.is_admitted:
-            return other, other.num_computed_tokens + 1  # what a job reuses is settled by its first choice
+            return other, other.num_computed_tokens + 1  # A job's first choice settles what the job reuses.
         if (
             other.num_computed_tokens <= num_cached < min(len(other.token_ids), len(tokens))
             and other.token_ids[num_cached] == tokens[num_cached]

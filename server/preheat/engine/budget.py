@@ -1,4 +1,4 @@
-"""How much of a prompt fits into one step. The limit is a time, so it suits a laptop and a GPU alike."""
+"""Chunked prefill: how much of a prompt fits into one step. The limit is a time, so it suits any device."""
 
 import math
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from preheat.engine.sequence import Sequence
 from preheat_model.batch import Chunk
 
-BUSY_STEP_SECONDS = 0.1  # while streams are waiting for their next token
-QUIET_STEP_SECONDS = 0.25  # otherwise: only new arrivals and hang-ups wait
+BUSY_STEP_SECONDS = 0.1  # This applies while streams are waiting for their next token.
+QUIET_STEP_SECONDS = 0.25  # This applies when only new arrivals and hang-ups can be waiting.
 BACKGROUND_STEP_SECONDS = 0.02
-MIN_WORK = 24  # below this, a step spends its time reading the weights
+MIN_WORK = 24  # Below this, a step spends its time reading the weights.
 
 
 class PrefillBudget:
@@ -24,13 +24,13 @@ class PrefillBudget:
         return num_tokens * (1 + (start + num_tokens / 2) / self._break_even)
 
     def seconds(self, start: int, num_tokens: int) -> float:
-        """Infinite until a step has been measured."""
+        """The time to compute these tokens. It is infinite until a step has been measured."""
         if self._work_per_second:
             return self.work(start, num_tokens) / self._work_per_second
         return math.inf
 
     def step_seconds(self, chunks: list[Chunk], least_seconds: float) -> float:
-        """An estimate. Until a step has been measured, it goes by the time of the smallest."""
+        """Estimate a step's time. Until a step has been measured, it is scaled from `least_seconds`."""
         work = sum(self.work(chunk.start, chunk.stop - chunk.start) for chunk in chunks)
         if not self._work_per_second:
             return least_seconds * max(work / MIN_WORK, 1)

@@ -27,7 +27,7 @@ _MAX_SECONDS_PER_PAGE = 10
 
 
 def require_usable_sizes(config: CacheConfig, page_bytes: int) -> None:
-    """A tier that is too small for one page would silently store nothing. Zero turns a lower tier off."""
+    """Refuse a tier that is too small for one page, since it would store nothing. Zero turns a lower tier off."""
     ram_slab_bytes = 1 << (page_bytes - 1).bit_length()  # RAM is taken in powers of two.
     limits = (
         ("--cache-device", config.device_bytes, _MIN_PAGES * page_bytes),

@@ -127,7 +127,7 @@ class Engine:
 
     @property
     def num_jobs(self) -> int:
-        """Those of clients."""
+        """The number of jobs from clients, which leaves out a background job."""
         return len(self._tickets) - bool(self._background)
 
     def require_info(self) -> Ready:
@@ -194,7 +194,10 @@ class Engine:
         self._worker = await WorkerProcess.spawn(self.fallback.config)
 
     async def wait_until_ready(self, on_progress: Callable[[Starting | Comparison], None] = lambda _: None) -> Ready:
-        """A worker that fails its check, crashes or hangs is followed by one on the next path."""
+        """Wait for the model to load.
+
+        A worker that fails its check, crashes or hangs is replaced on the next slower path.
+        """
         while not isinstance(message := await self._receive_start(on_progress), Ready):
             ending = await self._end_worker()
             if isinstance(message, MismatchError):
@@ -225,7 +228,7 @@ class Engine:
             logger.error("The worker %s. Restarting it.", ending.description)
             self.num_restarts += 1
             if self._step_down(ending, had_served=True) and self.info:
-                with contextlib.suppress(OSError):  # so that this path is checked anew at its next start
+                with contextlib.suppress(OSError):  # Without the record, this path is checked again at its next start.
                     self.info.record_of_pass.unlink()
             await self._restart()
 

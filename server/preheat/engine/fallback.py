@@ -15,7 +15,7 @@ _DEATHS_WITHIN_SECONDS = 600
 
 class StepDown(NamedTuple):
     config: WorkerConfig
-    """That of the path that was given up."""
+    """The config of the path that was given up."""
     cause: str
     reason: str
     had_served: bool
@@ -24,7 +24,7 @@ class StepDown(NamedTuple):
 class Fallback:
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
-        """For the next worker."""
+        """The config for the next worker."""
         self.steps: list[StepDown] = []
         self._deaths: list[float] = []
 
@@ -36,7 +36,7 @@ class Fallback:
         cause: str = ending.kind
         description = ending.description
         if ending.kind == "exit" and started and not had_served:
-            cause = "crash"  # a compiler may end the process without a signal
+            cause = "crash"  # A compiler may end the process without a signal.
         elif ending.kind in ("killed", "exit"):
             if not had_served or self._count_death() < _MAX_DEATHS:
                 return None
@@ -54,7 +54,7 @@ class Fallback:
         return self.steps[-1]
 
     def step_back_up(self) -> bool:
-        """For when the lower path cannot load, as plain torch may not fit. A path that has served beats none."""
+        """Return to the previous path when the slower one cannot load, as when plain torch does not fit in memory."""
         if not (self.steps and self.steps[-1].had_served):
             return False
         self.config = self.steps.pop().config

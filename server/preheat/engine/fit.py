@@ -7,11 +7,11 @@ import sys
 from preheat.engine.messages import WorkerConfig
 from preheat_model.errors import LoadError
 
-REFUSED = 3  # an exit status that Python does not use by itself
+REFUSED = 3  # Python does not use this exit status by itself.
 
 
 def require_fit(config: WorkerConfig) -> None:
-    """Any other failure is left to the worker, which knows what to do about it."""
+    """Refuse a model that will not fit. Any other failure is left to the worker, which can handle it."""
     command = [sys.executable, "-P", "-m", "preheat.engine.fit_process"]
     done = subprocess.run(command, input=pickle.dumps(config), capture_output=True)
     if done.returncode == REFUSED:

@@ -16,8 +16,9 @@ IDLE_REPORT_SECONDS = 5.0
 """An idle worker reports this often, so that any long silence means a hang."""
 
 _STEP_MARGIN = 20
-_SLOWEST_READ_RATE = 100e6  # bytes of weights a second, for a start, when no rate has been measured
-_LAST_PATH_SECONDS = 600  # for a start that no other could follow
+# A start is assumed to read this many bytes of weights a second, since no rate has been measured yet.
+_SLOWEST_READ_RATE = 100e6
+_LAST_PATH_SECONDS = 600  # A start gets this long when there is no slower path to fall back to.
 _COMPILERS = ("numba.core.", "llvmlite.", "triton.compiler.", "triton.runtime.build", "importlib.")
 
 
@@ -33,7 +34,7 @@ class StepDeadline:
     def expect(self, step: Step) -> None:
         """Call it before the step starts. Most steps are far within the least deadline, and send nothing."""
         estimate = self._budget.step_seconds(step.chunks, self._least_step_seconds)
-        needed = _STEP_MARGIN * max(estimate, self._last_estimate)  # the last step may still be running
+        needed = _STEP_MARGIN * max(estimate, self._last_estimate)  # The last step may still be running.
         self._last_estimate = estimate
         if needed > self._seconds or self._seconds > max(LEAST_SECONDS, 4 * needed):
             self._seconds = max(LEAST_SECONDS, 2 * needed)
@@ -42,14 +43,14 @@ class StepDeadline:
 
 @contextmanager
 def watching_progress(send: Callable[[Deadline], None], weight_bytes: int, *, is_last_path: bool) -> Iterator[None]:
-    """For the kernels' first runs. Compiling may take minutes, so the deadline is renewed while there is progress."""
+    """Watch the kernels' first runs. Compiling may take minutes, so the deadline is renewed while there is progress."""
     least_seconds = (_LAST_PATH_SECONDS if is_last_path else LEAST_SECONDS) + weight_bytes / _SLOWEST_READ_RATE
     thread_id = threading.get_ident()
     is_done = threading.Event()
 
     def renew_while_moving() -> None:
         last_place = None
-        computing_seconds = 0  # so far, which tells how slow this machine is
+        computing_seconds = 0  # The time spent computing so far tells how slow this machine is.
         while not is_done.wait(1):
             place, is_compiling = _whereabouts(thread_id)
             computing_seconds += not is_compiling

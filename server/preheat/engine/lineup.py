@@ -1,4 +1,7 @@
-"""Which sequences hold pages and which wait. Tenants take turns, and within a tenant the order is that of arrival."""
+"""Decides which sequences run and which wait.
+
+Tenants take turns, and each tenant's sequences go in order of arrival.
+"""
 
 from collections import defaultdict, deque
 
@@ -13,12 +16,12 @@ class Lineup:
         self._admission = admission
         self._pool = pool
         self._max_running = max_running
-        self._lines = defaultdict[str, deque[Sequence]](deque)  # the tenant that was served longest ago comes first
-        self.running: list[Sequence] = []  # oldest first
-        self._parked: set[Sequence] = set()  # They are paused and hold no pages, so they stand in no line.
+        self._lines = defaultdict[str, deque[Sequence]](deque)  # The tenant that was served longest ago comes first.
+        self.running: list[Sequence] = []  # The oldest comes first.
+        self._parked: set[Sequence] = set()  # These are paused and hold no pages, so they are in no queue.
         self.num_preemptions = 0
         self.awaits_pause = False
-        """Someone is to be set aside as soon as no step is in flight."""
+        """Whether a sequence must be preempted as soon as no step is in flight."""
 
     @property
     def num_waiting(self) -> int:
@@ -41,7 +44,7 @@ class Lineup:
             self._lines[sequence.owner.tenant].remove(sequence)
 
     def pause(self, state: JobState, is_paused: bool) -> None:
-        """Those that hold pages keep them for as long as nobody else lacks room."""
+        """Pause or resume a job. Its running sequences keep their pages until another sequence needs the room."""
         state.is_paused = is_paused
         waiting = [sequence for sequence in state.sequences if not sequence.lease]
         for sequence in waiting:
@@ -67,7 +70,10 @@ class Lineup:
             self._admit()
 
     def _admit(self) -> None:
-        """Passes over those that wait for something else, or whose job has half of the places."""
+        """Admit waiting sequences.
+
+        Skip those that wait for something else, or whose job already has half of the batch.
+        """
         passed_over: list[Sequence] = []
         held_back: set[str] = set()
         while tenants := [tenant for tenant, line in self._lines.items() if line and tenant not in held_back]:
@@ -92,7 +98,11 @@ class Lineup:
             del self._lines[tenant]
 
     def _seat(self, sequence: Sequence) -> Lack | None:
-        """A paused sequence must make room. So must another tenant, if it then still has the larger share."""
+        """Admit a sequence, preempting others if that is allowed.
+
+        A paused sequence may always be preempted. Another tenant's may be if that tenant would still have the larger
+        share.
+        """
         while True:
             lack = (
                 self._admission.try_admit(sequence, self.running) if len(self.running) < self._max_running else "room"
@@ -121,7 +131,7 @@ class Lineup:
         self.num_preemptions += 1
 
     def _greediest(self) -> Sequence | None:
-        """A paused sequence, or else the youngest of the tenant with the largest share."""
+        """The sequence to preempt first: a paused one, or else the youngest of the tenant with the largest share."""
         shares = self._shares()
         movable = (sequence for sequence in reversed(self.running) if not sequence.is_loading)
         return max(
@@ -129,7 +139,7 @@ class Lineup:
         )
 
     def _shares(self, sequences: list[Sequence] | None = None) -> defaultdict[str, float]:
-        """Each tenant's part of the places or of the pages, whichever is larger."""
+        """Each tenant's share of the batch's slots or of the pages, whichever is larger."""
         places = defaultdict[str, float](float)
         pages = defaultdict[str, float](float)
         for sequence in self.running if sequences is None else sequences:

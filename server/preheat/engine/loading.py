@@ -101,7 +101,7 @@ def backend_for(config: WorkerConfig) -> Backend:
 
 
 def require_room_for_weights(backend: Backend) -> int:
-    """Returns their size."""
+    """Refuse weights that do not fit, and return their size in bytes."""
     weight_bytes = int(backend.spec.num_parameters * backend.bytes_per_weight)
     require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for the model's weights")
     return weight_bytes

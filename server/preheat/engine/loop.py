@@ -70,7 +70,7 @@ class StepLoop:
         self._cache.close(EXIT_SECONDS)
 
     def take_messages(self, *, wait_seconds: float) -> bool:
-        """False when told to stop."""
+        """Handle what is in the inbox. Returns False when told to stop."""
         with contextlib.suppress(Empty):
             for index in range(max(self._inbox.qsize(), bool(wait_seconds))):
                 if (message := self._inbox.get(timeout=0 if index else wait_seconds)) is None:
@@ -79,7 +79,7 @@ class StepLoop:
         return True
 
     def turn(self) -> bool:
-        """Finish one step, if there is one. A device that works by itself first gets the next, so it never waits."""
+        """Finish one step, if there is one. An asynchronous device first gets the next step, so that it never waits."""
         if self._in_flight is None:
             self._started_at = time.perf_counter()
         current = self._in_flight or self._launch()

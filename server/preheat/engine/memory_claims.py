@@ -24,7 +24,7 @@ def claim_memory(num_bytes: int | None, *, num_gpus: int = 0) -> int:
     free = host.free_memory()
     most = free // (2 * max(num_gpus, 2))
     folder = host.cache_folder() / "claims" / socket.gethostname()
-    with contextlib.suppress(OSError):  # with a read-only cache folder, each worker is on its own
+    with contextlib.suppress(OSError):  # If the cache folder is read-only, workers cannot see each other's claims.
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / ".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -37,7 +37,7 @@ def claim_memory(num_bytes: int | None, *, num_gpus: int = 0) -> int:
 
 
 def _name_of(process: psutil.Process) -> str:
-    """An id alone may have passed to another process."""
+    """The name includes more than the process id, which may have passed to another process."""
     return f"{process.pid}-{process.create_time():.0f}"
 
 

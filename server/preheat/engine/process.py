@@ -35,7 +35,8 @@ class WorkerProcess:
     @classmethod
     async def spawn(cls, config: WorkerConfig) -> Self:
         pipe = asyncio.subprocess.PIPE
-        command = [sys.executable, "-P", "-m", "preheat.engine.worker"]  # -P: import nothing from the current folder
+        # With -P, Python imports nothing from the current folder.
+        command = [sys.executable, "-P", "-m", "preheat.engine.worker"]
         worker = cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=1 << 20))
         worker.send(config)
         return worker
@@ -45,7 +46,7 @@ class WorkerProcess:
             self._input.write(frame(message))
 
     async def receive(self) -> Any:
-        """None once the worker has gone or hung."""
+        """The worker's next message, or None once it has exited or hung."""
         read = self._output.readexactly
         self._is_listening = True
         try:
@@ -81,7 +82,7 @@ class WorkerProcess:
         return Ending("killed" if status == -signal.SIGKILL else "exit", f"exited with status {status}")
 
     async def _kill_when_hung(self) -> None:
-        """It counts its own wakings, not the clock, so that a pause of both processes is not taken for a hang."""
+        """Count wake-ups instead of reading the clock, so that a pause of both processes is not taken for a hang."""
         while self._silent_seconds < self._deadline_seconds:
             await asyncio.sleep(1)
             self._silent_seconds += self._is_listening

@@ -20,7 +20,7 @@ from preheat_model.sampling.params import Draw, SamplingParams
 from preheat_model.sampling.sampler import Samples, made_up_draw
 from preheat_model.sampling.token_filter import narrowed
 
-_MEASURED_BYTES = 448 << 20  # which fits into the memory that a GPU keeps spare
+_MEASURED_BYTES = 448 << 20  # This fits into the memory that a GPU keeps spare.
 
 
 class Runner:
@@ -44,7 +44,7 @@ class Runner:
         self.sampler.run_costliest(self._decoder.run_costliest())
 
     def warm_up(self) -> None:
-        """Behind the scheduler's back, so that nothing is published."""
+        """Run first steps outside the scheduler, so that none of their KV is published."""
         self._decoder.warm_up()
         draw = made_up_draw(SamplingParams(top_p=0.9, repetition_penalty=1.1, top_logprobs=1))
         started_at = time.perf_counter()
@@ -58,7 +58,7 @@ class Runner:
         return MemoryLimit(read_rate, int(backend.spec.active_parameters * backend.bytes_per_weight))
 
     def compile_grammar(self, job: Job) -> Future[Matcher]:
-        """Once for all of a scope's live jobs that have it."""
+        """Compile the job's grammar. Live jobs of one scope that have the same grammar share the result."""
         assert job.grammar
         key = (job.scope, job.grammar, job.stop_token_ids)
         if (compiling := self._grammars_in_use.get(key)) is None:

@@ -28,9 +28,9 @@ _is_finite = attrgetter("is_finite")
 
 class Limits(NamedTuple):
     max_sequences: int
-    """Also the most rows of logits in a step."""
+    """This is also the most rows of logits in a step."""
     max_step_tokens: int
-    """More than `max_sequences`."""
+    """It must be more than `max_sequences`."""
     min_cached_tokens: int = 0
 
 
@@ -46,7 +46,7 @@ class Scheduler:
         self._jobs: dict[int, JobState] = {}
         self._events: list[Event] = []
         self._counts = Counter[Counted]()
-        self._unpublished: list[tuple[Sequence, bool]] = []  # with whether it is done
+        self._unpublished: list[tuple[Sequence, bool]] = []  # Each comes with whether it has finished.
         self.admission = Admission(cache, budget.seconds, self._events.append, limits.min_cached_tokens)
         self.lineup = Lineup(self.admission, self.pool, limits.max_sequences)
         self.running = self.lineup.running
@@ -92,7 +92,11 @@ class Scheduler:
         return self.cache.erase(selection)
 
     def can_plan_ahead(self, in_flight: Step) -> bool:
-        """Not if a draw or a draft needs the token in flight on the host, or if someone might have to be preempted."""
+        """Whether the next step can be planned while this one runs.
+
+        It cannot if a draw or a draft needs the token in flight on the host, or if a sequence might have to be
+        preempted.
+        """
         if in_flight.drafts or self.lineup.awaits_pause or self.pool.num_available < len(self.running):
             return False
         active = [sequence for sequence in self.running if not sequence.state.is_paused]
@@ -107,7 +111,7 @@ class Scheduler:
         for sequence in self.running:
             if num_behind := sequence.num_tokens_behind:
                 (streams if num_behind == 1 else behind).append(sequence)
-        # Those that share pages become neighbours, and a back end reads what neighbours share once for them all.
+        # Sequences that share pages become neighbours, so that a back end reads those pages once for them all.
         streams.sort(key=attrgetter("lease.pages"))
         room = self._limits.max_step_tokens - len(streams)
         shares = list(self.budget.share(behind, max_tokens=room, busy=bool(streams)))
@@ -124,12 +128,12 @@ class Scheduler:
             if sequence.state.is_scoring and num_tokens > 1:
                 num_tokens = min(num_tokens, 1 + spare_rows)
                 spare_rows -= num_tokens - 1
-                step.spent_budget = False  # all those logits would spoil the measure
+                step.spent_budget = False  # The extra logits would distort the measured prefill rate.
             step.add(sequence, num_tokens, NO_DRAFT)
         return step
 
     def commit(self, step: Step, samples: list[Sample], seconds: float) -> None:
-        """`publish` must follow. The step's report can go out in between."""
+        """Take a step's results. `publish` must follow, and the step's report can go out in between."""
         if step.spent_budget:
             work = sum(self.budget.work(chunk.start, chunk.stop - chunk.start) for chunk in step.chunks)
             self.budget.observe(work, seconds)
@@ -149,13 +153,14 @@ class Scheduler:
                 num_preheated += stop - start
             else:
                 num_computed += stop - start
-            if sequence.lease and self._is_sound(sequence, results, draft):  # it may have ended during the step
+            # The sequence may have ended during the step.
+            if sequence.lease and self._is_sound(sequence, results, draft):
                 self._advance(sequence, start, stop, results, draft)
         self._counts["computed_tokens"] += num_computed
         self._counts["preheated_tokens"] += num_preheated
 
     def publish(self) -> None:
-        """Offer the committed KV to others, and end those that are done. A long prompt's takes milliseconds."""
+        """Put the committed KV in the index, and end finished sequences. For a long prompt this takes milliseconds."""
         for sequence, is_done in self._unpublished:
             if sequence.lease and is_done:
                 self._end(sequence)
@@ -180,7 +185,7 @@ class Scheduler:
         return {}
 
     def _with_room(self, sequence: Sequence, draft: Draft) -> Draft:
-        """A draft must not bring anyone nearer to being preempted."""
+        """Fit the draft to the room there is, since a draft must never lead to a preemption."""
         assert sequence.lease
         if not draft.token_ids or self.pool.num_available <= len(self.running) + 1:
             return NO_DRAFT
@@ -193,7 +198,7 @@ class Scheduler:
         is_finite = all(map(_is_finite, results))
         if sequence.matcher and (failure := sequence.matcher.failure):
             self.fail(Failed(job_id, "grammar", str(failure)))
-        elif not is_finite and draft.token_ids:  # the draft may be to blame, so the token runs again without
+        elif not is_finite and draft.token_ids:  # The draft may be to blame, so the token runs again without it.
             sequence.shuns_drafts = True
             sequence.num_pending_tokens = 0
             sequence.num_scheduled_tokens = sequence.num_computed_tokens
@@ -202,7 +207,7 @@ class Scheduler:
         return is_finite and sequence.lease is not None
 
     def _advance(self, sequence: Sequence, start: int, stop: int, results: list[Sample], draft: Draft) -> None:
-        """`stop` is where its draft starts."""
+        """Move a sequence past its chunk. `stop` is the position at which its draft starts."""
         if sequence.state.is_scoring:
             self._report_scores(sequence.state, start, results)
         sequence.num_computed_tokens = stop

@@ -43,7 +43,7 @@ def record_of_pass(backend: Backend, model_key: bytes, extent: Extent) -> Path:
 
 
 def remember(record: Path, *, has_passed: bool) -> None:
-    with contextlib.suppress(OSError):  # a read-only cache folder only costs time
+    with contextlib.suppress(OSError):  # A read-only cache folder only costs time.
         record.unlink(missing_ok=True)
         if has_passed:
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def remember(record: Path, *, has_passed: bool) -> None:
 def compare_all(
     decoder: Decoder, sampler: Sampler, probe: Probe, extent: Extent, num_pages: int
 ) -> Iterator[Comparison]:
-    """It leaves rubbish in the pool, and touches none of the cache's own tiers."""
+    """Run every comparison. This overwrites pages of the pool, but touches none of the cache's lower tiers."""
     backend = decoder.backend
     steps = StepCheck(decoder, probe, extent, num_pages)
     yield from steps.compare()
@@ -65,7 +65,7 @@ def compare_all(
         disk = DiskStore(DiskSettings(Path(folder), room, WEEK_SECONDS), b"check", mover)
         if disk.capacity_pages > 2:
             yield _compare_trip(steps, backend, mover, disk)
-    if backend.is_asynchronous or backend.device.type != "cpu":  # on a CPU, the sampler is the reference itself
+    if backend.is_asynchronous or backend.device.type != "cpu":  # On a CPU, the sampler is the reference itself.
         chunks = [Chunk(0, 1, [page]) for page in steps.own_pages[:1]] * backend.max_logit_rows
         batch = Batch.of(chunks)
         yield compare_sampler(sampler, decoder.forward(batch, probe.token_ids[batch.positions]))

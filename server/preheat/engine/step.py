@@ -8,7 +8,7 @@ from preheat.engine.sequence import Sequence
 from preheat_model.batch import Chunk
 from preheat_model.sampling.params import Draw, SamplingParams
 
-# A chunk that ends before its prompt does still gets logits, so that only finite KV is published.
+# A chunk in the middle of a prompt gets logits too. They show whether its KV is finite, and so fit to publish.
 _CHECK_ONLY = Draw(SamplingParams(temperature=0), 0, 0, array("i"), 0, forced=0)
 
 
@@ -20,7 +20,7 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))
-    """An input that the last step has yet to draw is `~row`, for its row there."""
+    """A token that the previous step is still drawing is written as `~row`, where `row` is its row in that step."""
     drafts: dict[Sequence, Draft] = field(default_factory=dict)
     only_decodes: bool = False
     spent_budget: bool = False

@@ -25,15 +25,16 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     output = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a library that prints must not corrupt the messages
+    os.dup2(2, 1)  # A library that prints must not corrupt the messages.
     configure_logging()
-    faulthandler.enable()  # so that a crash leaves its place in the log
+    faulthandler.enable()  # A crash then leaves its stack in the log.
     # Torch would hand some of its own operations to Triton, which plain torch must be able to do without.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     output_lock = threading.Lock()
 
     def send(message: object) -> None:
-        with output_lock, contextlib.suppress(BrokenPipeError):  # the parent has died, which the input will tell
+        # The parent has died, which the reader of the input will notice.
+        with output_lock, contextlib.suppress(BrokenPipeError):
             output.write(frame(message))
             output.flush()
 
@@ -41,7 +42,7 @@ def main() -> None:
     is_serving = threading.Event()
     threading.Thread(target=_read_until_closed, args=(inbox, is_serving), daemon=True).start()
 
-    # Only now, so that a parent's death is noticed during these slow imports too.
+    # These slow imports come only now, so that a parent's death is noticed during them too.
     import torch
 
     from preheat.engine.heartbeat import StepDeadline
@@ -56,7 +57,7 @@ def main() -> None:
         except (torch.OutOfMemoryError, MemoryError) as error:
             send(LoadError(f"Too little memory to load the model: {first_line(error)}"))
         else:
-            gc.freeze()  # or every full collection would walk torch's objects in the middle of a stream
+            gc.freeze()  # Otherwise every full collection would walk torch's objects in the middle of a stream.
             send(ready)
             is_serving.set()
             deadline = StepDeadline(send, scheduler.budget, runner.least_step_seconds)
@@ -78,7 +79,7 @@ def _read_until_closed(inbox: SimpleQueue[Any], is_serving: threading.Event) -> 
         while header := sys.stdin.buffer.read(HEADER_BYTES):
             inbox.put(pickle.loads(sys.stdin.buffer.read(int.from_bytes(header))))
     finally:
-        if is_serving.is_set():  # let it write the cache out
+        if is_serving.is_set():  # A worker that is serving gets time to write its cache out.
             inbox.put(None)
             time.sleep(EXIT_SECONDS)
         os._exit(0)
@@ -90,4 +91,4 @@ if __name__ == "__main__":
     except BaseException as error:
         traceback.print_exc()
         os._exit(KERNEL_FAILURE if _is_kernel_failure(error) else 1)
-    os._exit(0)  # without waiting for any thread
+    os._exit(0)  # This exits without waiting for any thread.

@@ -111,7 +111,7 @@ class Settings(BaseSettings):
     random_weights: bool = Field(False, description="Make up the weights instead of loading them, for benchmarks.")
 
     def database(self) -> "Database":
-        from preheat.billing.database import Database  # slow to import
+        from preheat.billing.database import Database  # SQLAlchemy is slow to import.
 
         return Database(self.data_dir, self.database_url)
 
@@ -121,7 +121,7 @@ class Settings(BaseSettings):
         return self.database()
 
     def require_data_dir(self) -> None:
-        """For commands that read or erase. With a mistyped folder they would report success."""
+        """Refuse a folder that does not exist, where a command that reads or erases would otherwise report success."""
         if not self.data_dir.is_dir():
             raise SettingsError(f"There is no data folder {self.data_dir}. Give the server's --data-dir or --config.")
 
@@ -197,7 +197,7 @@ def read_toml(file: Path, parse_float: Callable[[str], Any] = float) -> dict[str
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1 if place else -1]
-        name = re.match(r"\s*([\w-]+)\s*[=:]", line)  # the value may be a secret
+        name = re.match(r"\s*([\w-]+)\s*[=:]", line)  # Only the name is quoted, since the value may be a secret.
         hint = " Put a Windows path between single quotes." if "\\" in line else ""
         raise SettingsError(f"{f'{name[1]} in ' if name else ''}{file} is not valid TOML: {error}.{hint}") from None
     return {name.lower().replace("-", "_"): value for name, value in fields.items()}

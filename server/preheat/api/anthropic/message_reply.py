@@ -43,7 +43,7 @@ class MessageReply(BlockReply):
     async def events(self) -> AsyncIterator[list[Json]]:
         has_started = False
         async for (delta,) in self.completion.deltas():
-            if not has_started:  # only now is it known what was cached and pinned
+            if not has_started:  # Only now is it known what was cached and pinned.
                 has_started = True
                 yield [{"type": "message_start", "message": self._opening(await self.completion.assessment())}]
             yield self.block_events(delta)
@@ -69,7 +69,7 @@ class MessageReply(BlockReply):
         return [*signing, {"type": "content_block_stop", "index": index}]
 
     def _opening(self, assessment: Assessment) -> Json:
-        """Without the cost, which the SDK would keep as the final one."""
+        """The stream's first event. It leaves out the cost, which the SDK would keep as the final one."""
         message: Json = self._envelope | {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = _input_usage(assessment.receipt) | {"output_tokens": 0}
         return message | {"usage": usage, "cache_report": cache_report(assessment)}
@@ -89,9 +89,9 @@ def _delta(index: int, change: Json) -> Json:
 def _content(block: Block, text: str) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": text}
-    if block.kind == "reasoning":  # clients need a signature to send back, and nothing checks it
+    if block.kind == "reasoning":  # Clients need a signature to send back, and nothing checks it.
         return {"type": "thinking", "thinking": text, "signature": block.id}
-    if (arguments := read_arguments(text)) is None:  # an empty object would run the tool on its defaults
+    if (arguments := read_arguments(text)) is None:  # An empty object would run the tool with its defaults.
         arguments = {"invalid_json": text}
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 

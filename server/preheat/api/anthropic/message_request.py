@@ -23,7 +23,7 @@ class Block(Part):
 
     @property
     def is_call(self) -> bool:
-        """Also to a tool that another server ran itself, such as `server_tool_use`."""
+        """This includes calls to a tool that another server ran itself, such as `server_tool_use`."""
         return self.type.endswith("tool_use")
 
     @property

@@ -37,7 +37,7 @@ class ChatReply(ChoicesReply):
 
     def receipt(self, assessment: Assessment) -> Json:
         receipt = super().receipt(assessment)
-        if self._body.prediction:  # OpenAI's second count is of wrong tokens that it bills, and none are billed here
+        if self._body.prediction:  # OpenAI's rejected count is of wrong tokens that it bills, and none are billed here.
             accepted = sum(output.num_predicted_tokens for output in self.completion.outputs)
             counts = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": 0}
             receipt["usage"]["completion_tokens_details"] |= counts

@@ -26,7 +26,7 @@ MAX_REPLIES = 512
 
 
 def _check_prompts(prompt: Any) -> Any:
-    """By hand, since pydantic would try each shape in turn on a long list."""
+    """Check the shape directly, since pydantic would try each shape in turn on a long list."""
     prompts = prompt if _is_batch(prompt) else [prompt]
     if not all(isinstance(each, str) or (isinstance(each, list) and set(map(type, each)) == {int}) for each in prompts):
         raise ValueError("must be a string, a list of token ids, or a list of either")
@@ -113,7 +113,7 @@ class CompletionReply(ChoicesReply):
     def __init__(self, body: CompletionBody, completion: Completion, model: ServedModel) -> None:
         super().__init__(body, completion, model)
         self._body = body
-        self._cursors: dict[int, _TextCursor] = {}  # for each choice that has begun
+        self._cursors: dict[int, _TextCursor] = {}  # There is one for each choice that has begun.
 
     def whole_choice(self, index: int, output: Output) -> Json:
         choice = self._choice(index, output.joined("text"), output.logprobs, FINISH_REASONS[output.ending])
@@ -179,7 +179,7 @@ class CompletionReply(ChoicesReply):
         return {"id": token.token_id, "rivals": rivals}
 
     def _prompt_logprobs(self, token: MaybeScored) -> Json | None:
-        """In vLLM's shape. A token has a rank only if it is among the rivals."""
+        """A prompt token's logprobs in vLLM's shape. A token has a rank only if it is among the top logprobs."""
         token_id, scores = token
         if scores is None:
             return None

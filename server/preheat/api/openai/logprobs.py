@@ -3,7 +3,7 @@ from preheat.api.json_writer import Items, LazyList, lazy_map
 from preheat.chat.scored_tokens import ScoredToken
 from preheat_model.text.tokenizer import Tokenizer
 
-LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity.
 
 
 def id_name(token_id: int) -> str:
@@ -14,7 +14,7 @@ def id_name(token_id: int) -> str:
 def token_logprobs(
     tokens: Items[ScoredToken], tokenizer: Tokenizer, *, names_by_id: bool = False
 ) -> list[Json] | LazyList:
-    """As Chat Completions and Responses list them."""
+    """The tokens' logprobs, in the shape of Chat Completions and Responses."""
 
     def entry(token_id: int, logprob: float) -> Json:
         data = tokenizer.token_bytes(token_id)

@@ -76,7 +76,8 @@ class ResponseReply(BlockReply):
 
     def extend_block(self, index: int, block: Block, text: str, tokens: list[ScoredToken]) -> list[Json]:
         if block.kind == "call":
-            _, takes_text = self._toolbox.resolve(block.name)  # its input comes in one piece, once it can be unquoted
+            # Free-text input is sent in one piece, once it can be unquoted.
+            _, takes_text = self._toolbox.resolve(block.name)
             if takes_text:
                 return []
             return [self._item_event("function_call_arguments.delta", index, block, delta=text)]

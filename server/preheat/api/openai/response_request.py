@@ -31,7 +31,7 @@ def _as_items(value: Any) -> Any:
 
 
 def without_logprobs(item: Json) -> Json:
-    """An item of a response's output."""
+    """An item of a response's output, with its logprobs left out."""
     if item["type"] != "message":
         return item
     return item | {"content": [part | {"logprobs": []} for part in item["content"]]}

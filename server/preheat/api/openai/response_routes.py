@@ -25,11 +25,12 @@ def response_routes(gateway: Gateway) -> APIRouter:
     def reply(body: ResponseBody, chat: ChatRequest, completion: Completion) -> ResponseReply:
         async def keep(response: Json) -> None:
             if body.store and chat.conversation and not service.was_erased(chat, completion.arrived_at):
-                messages = list(chat.conversation.messages[bool(body.instructions) :])  # instructions are not inherited
+                # A later response does not inherit the instructions.
+                messages = list(chat.conversation.messages[bool(body.instructions) :])
                 messages += (output.as_message(with_reasoning=True) for output in completion.outputs if output.blocks)
                 try:
                     await STORAGE.run(service.histories.put, chat.scope, response["id"], History(messages, response))
-                except StorageError as error:  # it has been paid for, so it is sent all the same
+                except StorageError as error:  # The response has been paid for, so it is sent all the same.
                     logger.error("%s The response %s was not stored.", error, response["id"])
                     response["store"] = False
 

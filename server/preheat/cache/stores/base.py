@@ -46,7 +46,7 @@ class PageMover(Protocol):
     def read_page(self, page: int, num_tokens: int, target: Buffer) -> None: ...
 
     def begin_load(self) -> None:
-        """Once, before a load's first `write_pages`. It waits for the steps in flight."""
+        """Call it once before a load's first `write_pages`. It waits for the steps in flight."""
 
     def write_pages(self, pages: Sequence[int], sources: Sequence[Buffer]) -> None: ...
 
@@ -64,7 +64,7 @@ class Store(Protocol):
         """Returns the nodes that are now stored, and the keys of pages that had to go."""
 
     def load(self, nodes: Sequence[PageNode], pages: Sequence[int]) -> int:
-        """Copy the nodes' KV into these device pages. Returns how many came, up to the first that is missing."""
+        """Copy the nodes' KV into these device pages. Returns how many were copied before the first missing one."""
 
     def touch(self, nodes: Sequence[PageNode]) -> list[bytes]:
         """Take note of new ranks and pins. Returns the keys of those that turn out to be gone."""

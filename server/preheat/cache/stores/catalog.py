@@ -47,7 +47,7 @@ class Catalog:
     """Use it from one thread at a time."""
 
     def __init__(self, file: Path) -> None:
-        """It is checked from end to end, and raises an error if it is damaged."""
+        """Check the whole file, and raise an error if it is damaged."""
         if not file.exists():
             file.touch(0o600)
         self._db = sqlite3.connect(file, timeout=20, isolation_level=None, check_same_thread=False)
@@ -67,7 +67,7 @@ class Catalog:
             if is_one_bit_off and self._has_our_schema():
                 raise DamageError("its version does not match its tables")
             raise NewerFormatError(f"{file} was written by a newer release")
-        self._db.execute("PRAGMA secure_delete = ON")  # the tokens are users' text
+        self._db.execute("PRAGMA secure_delete = ON")  # The tokens are users' text.
         self._db.execute("PRAGMA synchronous = NORMAL")
         if not version:
             self._db.executescript(_SCHEMA)
@@ -78,7 +78,7 @@ class Catalog:
             if not self._has_our_schema():
                 raise DamageError("its tables are not as they were made")
             check_contents(self._db)
-        with suppress(sqlite3.OperationalError):  # it only saves time, and the disk may be full
+        with suppress(sqlite3.OperationalError):  # This only saves time, and the disk may be full.
             self._db.execute("CREATE INDEX IF NOT EXISTS pages_by_tenant ON pages (tenant)")
 
     def _has_our_schema(self) -> bool:
@@ -98,7 +98,7 @@ class Catalog:
         return int(self._db.execute("SELECT size FROM total").fetchone()[0])
 
     def rows(self, model_key: bytes) -> list[Row]:
-        """Parents before their children."""
+        """The model's pages, parents before their children."""
         query = f"SELECT {', '.join(Row._fields)} FROM pages WHERE model = ? ORDER BY depth"
         return list(map(Row._make, self._db.execute(query, [model_key])))
 
@@ -114,7 +114,7 @@ class Catalog:
         self.touch(nodes)
 
     def touch(self, nodes: Sequence[PageNode]) -> int:
-        """Returns how many were there."""
+        """Update the rows of these nodes, and return how many of them exist."""
         changes = "used_at = max(used_at, ?), rank = max(rank, ?), pinned_until = max(pinned_until, ?)"
         rows = [(node.used_at, node.rank, node.pinned_until, node.key) for node in nodes]
         return self._db.executemany(f"UPDATE pages SET {changes} WHERE key = ?", rows).rowcount
@@ -123,7 +123,10 @@ class Catalog:
         self._db.executemany("DELETE FROM pages WHERE key = ?", [(key,) for key in keys])
 
     def over(self, max_bytes: int, now: float) -> list[bytes]:
-        """The pages that must go for the rest to fit: by rank, those within a fair share later, pinned ones last."""
+        """The pages to evict so that the rest fit.
+
+        They go by rank, those within a fair share later, and pinned ones last.
+        """
         excess = self.total_bytes - max_bytes
         keys = dict[bytes, None]()
         by_rank = "pinned_until <= ? ORDER BY rank"

@@ -6,9 +6,9 @@ from typing import get_type_hints
 from preheat.cache.keys import Owner, page_key, root_key
 from preheat.cache.stores.base import Row
 
-_END_OF_TIME = 1e10  # the year 2286
+_END_OF_TIME = 1e10  # This is in the year 2286.
 
-# These tell of the machine or of another process, and need not last. A flipped bit can cause any other.
+# These errors come from the machine or from another process, and may pass. A flipped bit can cause any other.
 _PASSING_ERRORS = (
     "SQLITE_BUSY",
     "SQLITE_LOCKED",

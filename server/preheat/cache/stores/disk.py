@@ -114,7 +114,7 @@ class DiskStore:
             try:
                 for index in range(first, len(nodes), _NUM_READERS):
                     if index > first_missing or not self.folder.read(nodes[index].key, buffer):
-                        first_missing = min(index, first_missing)  # only to spare the others work
+                        first_missing = min(index, first_missing)  # This only spares the other threads work.
                         return index
                     self._mover.write_pages([pages[index]], [buffer])
                 return len(nodes)
@@ -122,7 +122,7 @@ class DiskStore:
                 self._read_buffers.put(buffer)
 
         shares = [self._readers.submit(read_share, first) for first in range(_NUM_READERS)]
-        wait(shares)  # even if one fails, no page may be written to after this returns
+        wait(shares)  # Even if one share fails, no page may be written to after this returns.
         return min(share.result() for share in shares)
 
     @_retried_after_damage
@@ -144,7 +144,7 @@ class DiskStore:
 
     @_retried_after_damage
     def tidy(self) -> set[bytes]:
-        """This is also how the entries of other models and versions age out."""
+        """Expire and evict pages. This is also how the entries of other models and versions age out."""
         catalog = self.folder.catalog
         now = time.time()
         self.folder.expire(now, self._settings.expiry_seconds)

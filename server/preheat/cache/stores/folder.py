@@ -58,7 +58,8 @@ class CacheFolder:
 
     def write(self, key: bytes, kv: Buffer) -> None:
         file = self._pages / key.hex()
-        draft = file.with_suffix(f".{secrets.token_hex(8)}")  # servers in two containers may share a process id
+        # The suffix is random, since servers in two containers may share a process id.
+        draft = file.with_suffix(f".{secrets.token_hex(8)}")
         try:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
                 stream.write(_header(key, kv))
@@ -98,8 +99,11 @@ class CacheFolder:
         self.remove_strays()
 
     def remove_strays(self) -> None:
-        """Files that the catalog does not list. Another server may be writing a recent draft."""
-        files = list(self._pages.iterdir())  # first, so that every finished file's row is seen below
+        """Remove the files that the catalog does not list.
+
+        Recent temporary files stay: another server may be writing them.
+        """
+        files = list(self._pages.iterdir())  # Files are listed first, so that every finished file's row is seen below.
         listed = {key.hex() for key in self.catalog.keys()}  # noqa: SIM118
         for file in files:
             with contextlib.suppress(FileNotFoundError):
@@ -111,7 +115,7 @@ class CacheFolder:
 
 @contextlib.contextmanager
 def existing_folder(data_dir: Path) -> Iterator[CacheFolder | None]:
-    """For those that have no disk tier of their own. It makes no folder where there is none."""
+    """Open the cache folder for a caller that has no disk tier. A folder that does not exist is not made."""
     try:
         if (data_dir / "cache").exists():
             folder = CacheFolder(data_dir)

@@ -29,7 +29,7 @@ class Leftovers:
             self.exist = True
 
     async def keep_expiring(self) -> None:
-        """Until none is left."""
+        """Expire old entries at intervals, until none is left."""
         while self.exist:
             await asyncio.sleep(tidy_interval(self.expiry_seconds))
             await asyncio.to_thread(self.expire)

@@ -9,7 +9,7 @@ from preheat.cache.keys import Retention, Selection
 from preheat.cache.nodes import PageNode
 from preheat.cache.stores.base import Buffer, Fetch, PageMover
 
-_SLAB_BYTES = 1 << 28  # pinning memory is slow, so it is done as the tier fills
+_SLAB_BYTES = 1 << 28  # Pinning memory is slow, so it is done one slab at a time as the tier fills.
 
 
 class RamStore:
@@ -24,7 +24,7 @@ class RamStore:
         self._free: list[Buffer] = []
         self._entries: dict[bytes, tuple[PageNode, Buffer]] = {}
         self._order = EvictionQueue(self.capacity_pages)
-        self._lock = threading.RLock()  # a buffer is not given away while it is being loaded
+        self._lock = threading.RLock()  # It keeps a buffer from being reused while a load reads it.
 
     def save(self, nodes: Sequence[PageNode], fetch: Fetch) -> tuple[list[PageNode], list[bytes]]:
         evicted = []
@@ -67,7 +67,7 @@ class RamStore:
         return set(self._entries)
 
     def _allocate(self) -> bool:
-        # A power of two, since torch rounds pinned allocations up to one.
+        # The size is a power of two, since torch rounds pinned allocations up to one.
         size = min(_SLAB_BYTES, 1 << self._unallocated_bytes.bit_length() >> 1)
         if count := size // self._mover.page_bytes:
             self._unallocated_bytes -= size

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MARGIN = 1.15  # a token must be worth this much more than it seems to cost
+_MARGIN = 1.15  # A drafted token must be worth this many times its estimated cost.
 _MAX_TRIES = 40
-_PROBING_SHARE = 0.005  # of the time
-_PRIOR_TOKENS = 5  # until measured, reading the weights is taken to cost as much as this many tokens
+_PROBING_SHARE = 0.005  # This share of the time may go to drafts that only measure the costs.
+_PRIOR_TOKENS = 5  # Until it is measured, reading the weights is taken to cost as much as this many tokens.
 
 
 class Observed(NamedTuple):
@@ -22,14 +22,21 @@ class _Estimate:
     tries: int = 1
 
     def correct(self, error: float, step_seconds: float) -> None:
-        """The longer it has stood, the less it is moved by one step, which may have lost its core."""
+        """Move the estimate towards a measurement.
+
+        An older estimate moves less, since one step may have lost its core.
+        """
         self.tries = min(self.tries + 1, _MAX_TRIES)
         bound = self.seconds + step_seconds * 12 / self.tries
         self.seconds = max(self.seconds + max(-bound, min(error, bound)) / self.tries, step_seconds / 500)
 
 
 class StepCosts:
-    """The first drafted token has a cost of its own, since it takes a GPU out of its stride. Then 2, 3 to 4, 5 to 8…"""
+    """Estimates what drafted tokens add to a step's time.
+
+    The first has a cost of its own, since it stops a GPU from overlapping steps. The others are estimated in groups:
+    token 2, tokens 3 to 4, 5 to 8, and so on.
+    """
 
     def __init__(self) -> None:
         self._estimates: dict[tuple[int, int], _Estimate] = {}
@@ -37,7 +44,7 @@ class StepCosts:
         self._plain_seconds = self._seconds_since_draft = 0.0
 
     def observe(self, step: Observed | None) -> None:
-        """None for a step that did more than decode."""
+        """Learn from a step. Pass None for a step that did more than decode."""
         last = self._last
         self._last = step
         if step is None:
@@ -53,11 +60,11 @@ class StepCosts:
             for estimate in set(between):
                 estimate.correct(error / len(between), self._plain_seconds)
         plain = seconds - sum(estimate.seconds for estimate in self._for_tokens(num_streams, 0, num_drafted))
-        pace = 1 / (4 + 4 * num_drafted)  # the more is subtracted, the less is known
+        pace = 1 / (4 + 4 * num_drafted)  # A step with more drafted tokens says less about the base cost.
         self._plain_seconds += pace * (max(seconds / 8, min(plain, 2 * self._plain_seconds)) - self._plain_seconds)
 
     def least_chance(self, num_streams: int) -> float:
-        """No token that is less likely can pay."""
+        """The lowest acceptance probability at which a drafted token can pay for itself."""
         if not self._plain_seconds:
             return 1
         cheapest = min(estimate.seconds for estimate in self._for_tokens(num_streams, 0, 2))
@@ -78,7 +85,8 @@ class StepCosts:
             if tokens / seconds > best_rate:
                 best_rate = tokens / seconds
                 best_count = count
-        may_probe = self._seconds_since_draft * _PROBING_SHARE > estimates[0].seconds  # only drafts measure the costs
+        # Only steps with drafts measure the costs.
+        may_probe = self._seconds_since_draft * _PROBING_SHARE > estimates[0].seconds
         return best_count or int(may_probe)
 
     def _for_tokens(self, num_streams: int, start: int, stop: int) -> list[_Estimate]:

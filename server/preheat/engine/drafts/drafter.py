@@ -1,4 +1,4 @@
-"""Decides which guesses a step checks."""
+"""Speculative decoding: decides which draft tokens a step verifies."""
 
 from array import array
 from collections import Counter
@@ -57,7 +57,7 @@ class Drafter:
             forced = sequence.matcher.forced_after(sequence.output) if sequence.matcher else NO_DRAFT.token_ids
             guesser.search(self.earlier_outputs.of(sequence.owner), forced)
         chances = guesser.chances(least)[: sequence.num_tokens_left - 1]
-        if not chances:  # in a large batch only long matches pay, and those can be found late
+        if not chances:  # In a large batch only long matches pay, and those can still be found a few steps later.
             sequence.next_guess_at = self._num_proposals + 1 + num_streams // _SEARCHES_PER_STEP
         return chances
 

@@ -1,4 +1,4 @@
-"""One sequence's best guess at its next tokens, with the chance that each is right."""
+"""Prompt lookup: proposes a sequence's next tokens from text that matches its ending, each with its chance."""
 
 from array import array
 from typing import Literal, NamedTuple
@@ -12,7 +12,7 @@ Source = Literal["context", "outputs", "prediction", "grammar"]
 _LENGTH_CLASSES = (0, 1, 2, 3, 4, 5, 5, 6, 6, 6, 6, 6, *[7] * (LONGEST_MATCH - 12), 8)
 _PRIOR_TRIES = 8
 _MAX_TRIES = 300
-_TRUSTED_LENGTH = 6  # a match this long is followed without looking for a better one
+_TRUSTED_LENGTH = 6  # A match this long is followed without looking for a better one.
 
 
 class Odds:
@@ -22,7 +22,7 @@ class Odds:
         self._records: dict[tuple[Source, int], list[float]] = {}
 
     def record(self, source: Source, length: int) -> list[float]:
-        """[chance, tries]"""
+        """The acceptance rate of such matches, and the number of tries that it rests on."""
         key = source, _LENGTH_CLASSES[min(length, LONGEST_MATCH)]
         if key not in self._records:
             self._records[key] = [0.95 if source == "grammar" else length / (length + 3), _PRIOR_TRIES]
@@ -37,7 +37,7 @@ class Odds:
 class Guess(NamedTuple):
     source: Source
     length: int
-    """Of the match."""
+    """The number of tokens that match."""
     corpus: str
     start: int
 
@@ -47,12 +47,12 @@ class Guess(NamedTuple):
 
 
 class Guesser:
-    """It learns from every guess, whether or not a step had room to check it."""
+    """Proposes one sequence's next tokens. It learns from every guess, whether or not a step had room to verify it."""
 
     def __init__(self, job: Job, odds: Odds) -> None:
         self._odds = odds
         self._context = as_text(job.prompt)
-        # Behind the prompt's ending, a prediction matches from its first token.
+        # The prompt's ending is put before the prediction, so that the prediction matches from its first token.
         self._prediction = self._context[-LONGEST_MATCH:] + as_text(job.prediction) if job.prediction else ""
         self._num_right = self._num_expected = 0.0
         self.guess: Guess | None = None
@@ -75,7 +75,7 @@ class Guesser:
         return self.guess is not None and self.guess.length >= _TRUSTED_LENGTH
 
     def search(self, earlier_outputs: str, forced: "array[int]") -> None:
-        """`forced` is what a grammar leaves no choice about."""
+        """Find the best guess. `forced` holds the tokens that a grammar leaves no choice about."""
         corpora: dict[Source, str] = {
             "prediction": self._prediction,
             "context": self._context,
@@ -89,11 +89,11 @@ class Guesser:
         self.guess = max(guesses, key=lambda guess: self._odds.record(guess.source, guess.length)[0], default=None)
 
     def chances(self, least: float) -> list[float]:
-        """That the guess is right through each of its tokens, for as long as that is at least `least`."""
+        """For each token, the chance that the guess is right up to it. The list ends where that falls below `least`."""
         chances = list[float]()
         chance = 1.0
         if guess := self.guess:
-            luck = (self._num_right + 4) / (self._num_expected + 4)  # this sequence may be wilder than most
+            luck = (self._num_right + 4) / (self._num_expected + 4)  # This sequence may be less predictable than most.
             for length in range(guess.length, guess.length + len(guess.text)):
                 chance *= self._odds.record(guess.source, length)[0] * min(luck, 1)
                 if chance < least:

@@ -9,7 +9,7 @@ from preheat.cache.keys import Owner, Selection
 
 LONGEST_MATCH = 24
 BOUNDARY = "\0"
-_FIRST_CHARACTER = 0x10000  # past the surrogates
+_FIRST_CHARACTER = 0x10000  # Tokens map to characters from here on, which avoids the surrogates.
 _TOKENS_PER_OWNER = 1 << 15
 _TOKENS_IN_ALL = 1 << 22
 
@@ -25,7 +25,10 @@ def as_tokens(text: str) -> list[int]:
 
 
 def longest_match(corpus: str, ending: str) -> tuple[int, int]:
-    """The length of the longest end of `ending` that something follows in `corpus`, and where it last stops there."""
+    """Find the longest suffix of `ending` that occurs in `corpus` with something after it.
+
+    Returns its length, and where its last occurrence ends.
+    """
     length = 0
     stop = len(corpus)
     while length < len(ending) and (start := corpus.rfind(ending[-length - 1 :], 0, stop - 1)) >= 0:
