@@ -45,7 +45,7 @@ def cases(data: Path) -> dict[str, Case]:
     }
     chat, scoring = "/v1/chat/completions", {"echo": True, "logprobs": 1, "max_tokens": 1}
     return found | {
-        "Chat with 20 rivals' logprobs, 16 tokens": generating(chat, messages=_ASKED, logprobs=True, top_logprobs=20),
+        "Chat with 20 top logprobs, 16 tokens": generating(chat, messages=_ASKED, logprobs=True, top_logprobs=20),
         "Chat with `n=16`, 16 tokens each": generating(chat, messages=_ASKED, n=16),
         "Scoring a prompt of 100 words": lambda size: (
             "/v1/completions",

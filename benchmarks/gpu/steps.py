@@ -35,7 +35,7 @@ def print_profiles(folder: Path, device: str, shrink: int) -> None:
     }
     backend = choose_backend(config, device)
     decoder, sampler = Decoder(config, RandomWeights(backend.device), backend), choose_sampler(backend)
-    backend.set_aside_memory_for(lambda: sampler.run_costliest(decoder.run_costliest()), 2 * long)
+    backend.reserve_memory_for(lambda: sampler.run_costliest(decoder.run_costliest()), 2 * long)
     backend.allocate(1 + max(max(chunk.pages) for chunks in cases.values() for chunk in chunks), 2 * long)
     backend.pool.tensors[0].normal_()
     decoder.warm_up()

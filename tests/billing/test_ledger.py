@@ -12,7 +12,7 @@ import pytest
 from preheat.billing import ledger
 from preheat.billing.database import Database
 from preheat.billing.keys import Key, KeyRing, digest_key
-from preheat.billing.ledger import Claim, Entry
+from preheat.billing.ledger import Entry, ReservationRequest
 from preheat.billing.prices import Prices
 from preheat.billing.receipt import PromptUse, Receipt
 from tests.support.storage import Store
@@ -33,7 +33,9 @@ def record(store, *entries):
 
 def reserve(database, number, least, wanted):
     with database.transaction(writes="ledger") as connection:
-        return ledger.reserve(connection, Claim(f"request-{number}", "app", least, wanted), "server").amount
+        return ledger.reserve(
+            connection, ReservationRequest(f"request-{number}", "app", least, wanted), "server"
+        ).amount
 
 
 def test_an_entry_that_is_written_twice_counts_once(store):

@@ -9,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from preheat.billing.database import REVISION, Database
-from preheat.billing.pins import PinBook, Prefixes, Wish
+from preheat.billing.pins import PinBook, PinRequest, Prefixes
 from preheat.billing.tables import metadata
 from preheat.cache.keys import Scope
 from preheat.errors import StorageError
@@ -22,11 +22,15 @@ def clock(monkeypatch):
     return now
 
 
-def settle(folder, *wishes, first=0, scope=Scope(), model="m", max_tokens=10**6, **options):
+def settle(folder, *pin_requests, first=0, scope=Scope(), model="m", max_tokens=10**6, **options):
     prompt = Prefixes(scope.owner, model, array("i", range(first, first + 2000)))
     book = PinBook(Database(folder, options.pop("url", None)), min_tokens=options.pop("min_tokens", 0))
     return book.settle(
-        prompt, [Wish(*wish) for wish in wishes], arrived_at=time.time(), max_tokens=max_tokens, **options
+        prompt,
+        [PinRequest(*pin_request) for pin_request in pin_requests],
+        arrived_at=time.time(),
+        max_tokens=max_tokens,
+        **options,
     )
 
 
@@ -77,8 +81,8 @@ def test_the_quota_counts_overlaps_once_and_is_divided_among_tenants(tmp_path):
 
 def test_a_newcomer_gets_its_share_and_the_excess_of_others_runs_out(store, clock):
     def pin(first, *lengths, tenant="a"):
-        wishes = [(length, 1000) for length in lengths]
-        return settle(store.data_dir, *wishes, url=store.url, first=first, scope=Scope(tenant), max_tokens=1280)
+        pin_requests = [(length, 1000) for length in lengths]
+        return settle(store.data_dir, *pin_requests, url=store.url, first=first, scope=Scope(tenant), max_tokens=1280)
 
     for first in range(4):
         clock[0] += 1

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preheat.cache.keys import Scope, Selection
+from preheat.engine.drafts.corpus import longest_match
 from preheat.engine.drafts.costs import Observed, StepCosts
-from preheat.engine.drafts.recall import longest_match
 from preheat.engine.messages import Erase, Job
 from tests.support.simulation import POISON, Simulation, expected_output, text
 

@@ -107,7 +107,7 @@ def test_other_tenants_and_models_miss_and_learn_nothing(start):
     store(start(), text(100), scope=Scope("a"))
     for simulation, scope in ((start(), Scope("b")), (start(), Scope("", "a")), (start(model_key=b"new"), Scope("a"))):
         reuse = simulation.ask(LookUp(scope, array("i", [*text(20), 1, *text(100)[21:]])))
-        assert (reuse.cached_tokens, reuse.evidence.num_known, reuse.evidence.rivals) == (0, 0, ())
+        assert (reuse.cached_tokens, reuse.evidence.num_known, reuse.evidence.continuations) == (0, 0, ())
     assert start().ask(MeasureUse("b"))["disk"].num_tokens == 0
     assert start().ask(MeasureUse("a"))["disk"].num_tokens == 100
 

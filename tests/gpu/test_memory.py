@@ -59,7 +59,7 @@ def test_the_pool_leaves_room_for_the_measured_peak(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, answer)
     monkeypatch.setattr(backend, "allocate", lambda *_: None)
     backend.memory.is_dedicated = True
-    backend.set_aside_memory_for(lambda: reserved.update(peak=reserved["peak"] + 3 * GIB), 100)
+    backend.reserve_memory_for(lambda: reserved.update(peak=reserved["peak"] + 3 * GIB), 100)
     assert 16 * GIB < count_pages(backend, None, 1024) * 1024 <= 16.5 * GIB
     with pytest.raises(LoadError, match="--cache-device"):
         count_pages(backend, 17 * GIB, 1024)

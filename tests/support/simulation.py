@@ -234,7 +234,7 @@ class Simulation:
         for _ in range(5000):
             if not self.step():
                 if not (
-                    self.scheduler.running or self.scheduler.lineup.num_waiting or self.scheduler.admission.abandoned
+                    self.scheduler.running or self.scheduler.queue.num_waiting or self.scheduler.admission.abandoned
                 ):
                     return
                 self.loop.take_messages(wait_seconds=0.01)

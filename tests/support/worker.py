@@ -7,7 +7,7 @@ def run_until_idle(runner, scheduler, inbox):
     """The reports that it sent."""
     reports = []
     loop = StepLoop(scheduler, runner, inbox, reports.append)
-    while loop.take_messages(wait_seconds=0) and (loop.turn() or scheduler.running or scheduler.lineup.num_waiting):
+    while loop.take_messages(wait_seconds=0) and (loop.turn() or scheduler.running or scheduler.queue.num_waiting):
         pass
     return reports
 

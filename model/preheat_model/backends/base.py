@@ -109,7 +109,7 @@ class Backend(ABC):
             return INT8_BYTES_PER_WEIGHT
         return self.dtype.itemsize
 
-    def set_aside_memory_for(self, largest_step: Callable[[], None], max_context: int) -> None:
+    def reserve_memory_for(self, largest_step: Callable[[], None], max_context: int) -> None:
         """On a GPU, run the step on a pool of one page, and keep its peak out of the free memory."""
         if self.device.type == "cuda":
             self.allocate(1, max_context)

@@ -10,21 +10,21 @@ from typing import Any
 
 from preheat.billing import ledger
 from preheat.billing.database import Database
-from preheat.billing.ledger import Claim, Entry, Grant
-from preheat.billing.presence import Presence
+from preheat.billing.ledger import Entry, Grant, ReservationRequest
+from preheat.billing.liveness import LivenessLock
 from preheat.errors import StorageError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
-_TENDING_SECONDS = 2
+_MAINTENANCE_SECONDS = 2
 _MAX_BATCH = 500
 _MAX_BACKLOG = 100_000
 
 
 @dataclass
 class _Task:
-    work: Claim | Entry | str
+    work: ReservationRequest | Entry | str
     """A string names a request whose reservation is to be released."""
     is_awaited_in_outage: bool
     done: asyncio.Future[Any] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
@@ -33,24 +33,24 @@ class _Task:
 class Bookkeeper:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._presence = Presence(database.data_dir)
+        self._liveness = LivenessLock(database.data_dir)
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._tasks: list[_Task] = []
         self._has_tasks = asyncio.Event()
         self._is_idle = asyncio.Event()
         self._has_reserved = False
-        self._tended_at = 0.0
+        self._maintained_at = 0.0
         self.is_failing = False
 
     def require_working(self) -> None:
         if self.is_failing:
             raise _unavailable()
 
-    async def reserve(self, claim: Claim, *, waits_out_outage: bool) -> Grant:
+    async def reserve(self, request: ReservationRequest, *, waits_out_outage: bool) -> Grant:
         self._has_reserved = True
-        grant: Grant | None = await asyncio.shield(self._add(claim, waits_out_outage))
+        grant: Grant | None = await asyncio.shield(self._add(request, waits_out_outage))
         if grant is None:
-            self.release(claim.request_id)
+            self.release(request.request_id)
             raise _unavailable()
         return grant
 
@@ -85,17 +85,17 @@ class Bookkeeper:
                 self._has_tasks.clear()
                 self._is_idle.set()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._has_tasks.wait(), _TENDING_SECONDS)
+                    await asyncio.wait_for(self._has_tasks.wait(), _MAINTENANCE_SECONDS)
 
     async def flush(self) -> None:
         """Entries that cannot be written in time go to the log, where an operator can find them."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._is_idle.wait(), _TENDING_SECONDS)
+            await asyncio.wait_for(self._is_idle.wait(), _MAINTENANCE_SECONDS)
         for task in self._tasks:
             if isinstance(task.work, Entry):
                 logger.error("Not written to the ledger: %r", task.work.row())
 
-    def _add(self, work: Claim | Entry | str, is_awaited_in_outage: bool) -> asyncio.Future[Any]:
+    def _add(self, work: ReservationRequest | Entry | str, is_awaited_in_outage: bool) -> asyncio.Future[Any]:
         self._tasks.append(_Task(work, is_awaited_in_outage))
         self._has_tasks.set()
         self._is_idle.clear()
@@ -110,25 +110,28 @@ class Bookkeeper:
                 task.done.set_result(None)
 
     def _write(self, batch: list[_Task]) -> list[Grant | None]:
-        dead = self._presence.dead_server_ids() if time.monotonic() > self._tended_at + _TENDING_SECONDS else None
-        tends = dead is not None and bool(dead or self._has_reserved)
-        if not (batch or tends):
+        dead = (
+            self._liveness.dead_server_ids() if time.monotonic() > self._maintained_at + _MAINTENANCE_SECONDS else None
+        )
+        needs_maintenance = dead is not None and bool(dead or self._has_reserved)
+        if not (batch or needs_maintenance):
             return []
         works = [task.work for task in batch]
-        server_id = self._presence.server_id
+        server_id = self._liveness.server_id
         if self._has_reserved:
-            self._presence.announce()
+            self._liveness.acquire()
         with self.database.transaction(writes="ledger") as connection:
-            if tends:
-                ledger.tend_reservations(connection, server_id, dead or ())
+            if needs_maintenance:
+                ledger.maintain_reservations(connection, server_id, dead or ())
             grants = [
-                ledger.reserve(connection, work, server_id) if isinstance(work, Claim) else None for work in works
+                ledger.reserve(connection, work, server_id) if isinstance(work, ReservationRequest) else None
+                for work in works
             ]
             ledger.record(connection, [work for work in works if isinstance(work, Entry)])
             ledger.release(connection, [work for work in works if isinstance(work, str)])
         if dead is not None:
-            self._presence.forget(dead)
-            self._tended_at = time.monotonic()
+            self._liveness.forget(dead)
+            self._maintained_at = time.monotonic()
         return grants
 
 

@@ -53,7 +53,7 @@ class Entry(NamedTuple):
         } | {f"{name}_price": price for name, price in asdict(receipt.prices).items()}
 
 
-class Claim(NamedTuple):
+class ReservationRequest(NamedTuple):
     """The whole amount that a request wants held, and the least that would be of use to it."""
 
     request_id: str
@@ -103,24 +103,24 @@ def spending(connection: sa.Connection, key_name: str) -> Spending:
     return Spending(join_sum(sums[:2]), join_sum(sums[2:]))
 
 
-def reserve(connection: sa.Connection, claim: Claim, server_id: str) -> Grant:
-    key = read_key(connection, claim.key_name)
+def reserve(connection: sa.Connection, request: ReservationRequest, server_id: str) -> Grant:
+    key = read_key(connection, request.key_name)
     now = time.time()
     if key is None or key.revoked_at:
         return Grant(None)
     if (left := spending(connection, key.name).left_of(key)) is None:
-        return Grant(claim.wanted)
+        return Grant(request.wanted)
     others = (
         reservations.c.key == key.name,
-        reservations.c.request != claim.request_id,
+        reservations.c.request != request.request_id,
         reservations.c.expires_at > now,
     )
     held = int(connection.scalar(sa.select(sa.func.sum(reservations.c.amount)).where(*others)) or 0)
-    amount = min(claim.wanted, max(left - held, 0))
-    if amount < claim.least:
+    amount = min(request.wanted, max(left - held, 0))
+    if amount < request.least:
         return Grant(None, left, held)
     hold = {"amount": amount, "expires_at": now + LEASE_SECONDS}
-    insert = upsert(connection, reservations).values(request=claim.request_id, key=key.name, server=server_id, **hold)
+    insert = upsert(connection, reservations).values(request=request.request_id, key=key.name, server=server_id, **hold)
     connection.execute(insert.on_conflict_do_update(index_elements=["request"], set_=hold))
     return Grant(amount, left, held)
 
@@ -131,7 +131,7 @@ def release(connection: sa.Connection, request_ids: Collection[str]) -> None:
         connection.execute(reservations.delete().where(is_named), [{"id": each} for each in request_ids])
 
 
-def tend_reservations(connection: sa.Connection, server_id: str, dead_server_ids: Collection[str]) -> None:
+def maintain_reservations(connection: sa.Connection, server_id: str, dead_server_ids: Collection[str]) -> None:
     now = time.time()
     connection.execute(
         reservations.update().where(reservations.c.server == server_id).values(expires_at=now + LEASE_SECONDS)

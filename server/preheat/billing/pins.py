@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 PinStatus = Literal["pinned", "too_short", "no_room", "not_recorded", "cache_off"]
 
 
-class Wish(NamedTuple):
+class PinRequest(NamedTuple):
     """Asks to pin the first `num_tokens` of the prompt."""
 
     num_tokens: int
@@ -81,26 +81,35 @@ class PinBook:
         self._min_tokens = max(min_tokens, 1)
 
     def settle(
-        self, prompt: Prefixes, wishes: Sequence[Wish], *, arrived_at: float, max_tokens: int, is_quote: bool = False
+        self,
+        prompt: Prefixes,
+        pin_requests: Sequence[PinRequest],
+        *,
+        arrived_at: float,
+        max_tokens: int,
+        is_quote: bool = False,
     ) -> Pinning:
-        """Renew the pins that the prompt hits and make the requested ones, within the tenant's share of `max_tokens`."""
-        pinning = Pinning(statuses=["not_recorded"] * len(wishes))
-        if not (wishes or self._database.exists):
+        """Renew the pins that the prompt hits and make the new ones, within the tenant's share of `max_tokens`."""
+        pinning = Pinning(statuses=["not_recorded"] * len(pin_requests))
+        if not (pin_requests or self._database.exists):
             return pinning
         try:
             with self._database.transaction() as connection:
                 hit = _pins_on(connection, prompt, arrived_at)
             pinning.covered_tokens = max((pin.num_tokens for pin in hit if pin.created_at <= arrived_at), default=0)
-            if hit or wishes:
+            if hit or pin_requests:
                 with self._database.transaction(writes="pins") as connection:
                     connection.execute(pins.delete().where(pins.c.expires_at < arrived_at - _GRACE_SECONDS))
                     share = PinShare(connection, prompt.owner.tenant, max_tokens)
                     _renew(connection, [pin.digest for pin in hit if pin.digest not in share.excess])
-                    granted = {wish: self._grant(connection, prompt, wish, share) for wish in sorted(wishes)}
+                    granted = {
+                        pin_request: self._grant(connection, prompt, pin_request, share)
+                        for pin_request in sorted(pin_requests)
+                    }
                     live = _pins_on(connection, prompt, time.time())
                     if is_quote:
                         connection.rollback()
-                pinning.statuses = [granted[wish] for wish in wishes]
+                pinning.statuses = [granted[pin_request] for pin_request in pin_requests]
                 pinning.live = live
         except StorageError as error:
             logger.error("%s Pins that cannot be recorded are not charged.", error)
@@ -120,27 +129,33 @@ class PinBook:
             with self._database.transaction(writes="pins") as connection:
                 connection.execute(pins.delete().where(*matching(pins, selection)))
 
-    def _grant(self, connection: sa.Connection, prompt: Prefixes, wish: Wish, share: PinShare) -> PinStatus:
-        if wish.num_tokens < self._min_tokens:
+    def _grant(
+        self, connection: sa.Connection, prompt: Prefixes, pin_request: PinRequest, share: PinShare
+    ) -> PinStatus:
+        if pin_request.num_tokens < self._min_tokens:
             return "too_short"
         now = time.time()
-        (digest,) = prompt.digests([wish.num_tokens]).values()
+        (digest,) = prompt.digests([pin_request.num_tokens]).values()
         same = pins.c.digest == digest
         if old_ttl := connection.scalar(sa.select(pins.c.ttl_seconds).where(same, pins.c.expires_at > now)):
             if digest in share.excess:
                 return "no_room"
-            ttl = max(old_ttl, wish.ttl_seconds)
+            ttl = max(old_ttl, pin_request.ttl_seconds)
             connection.execute(pins.update().where(same).values(ttl_seconds=ttl, expires_at=now + ttl))
             return "pinned"
         tenant = prompt.owner.tenant
-        blocks = prompt.blocks(wish.num_tokens)
-        if not share.has_room_for(PinSize(digest, wish.num_tokens, blocks)):
+        blocks = prompt.blocks(pin_request.num_tokens)
+        if not share.has_room_for(PinSize(digest, pin_request.num_tokens, blocks)):
             return "no_room"
         identity = {"digest": digest, "tenant": tenant, "owner": prompt.owner.key, "model": prompt.model}
         connection.execute(pins.delete().where(same))
         connection.execute(
             pins.insert().values(
-                **identity, **wish._asdict(), created_at=now, expires_at=now + wish.ttl_seconds, blocks=blocks
+                **identity,
+                **pin_request._asdict(),
+                created_at=now,
+                expires_at=now + pin_request.ttl_seconds,
+                blocks=blocks,
             )
         )
         return "pinned"

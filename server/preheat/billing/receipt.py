@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from preheat.billing.pins import Pinning, Wish
+from preheat.billing.pins import Pinning, PinRequest
 from preheat.billing.prices import SHORT_PIN_SECONDS, Prices
 
 PROMPT_SOURCES = ("template", "tools", "system", "user", "assistant", "tool")
@@ -23,11 +23,17 @@ class PromptUse(NamedTuple):
     """Plain tokens that a pin covered, and that had to be computed all the same."""
 
     @classmethod
-    def of(cls, total: int, cached: int, wishes: Sequence[Wish], pinning: Pinning) -> "PromptUse":
-        granted = [wish for wish, status in zip(wishes, pinning.statuses, strict=True) if status == "pinned"]
+    def of(cls, total: int, cached: int, pin_requests: Sequence[PinRequest], pinning: Pinning) -> "PromptUse":
+        granted = [
+            pin_request
+            for pin_request, status in zip(pin_requests, pinning.statuses, strict=True)
+            if status == "pinned"
+        ]
         start = max(cached, pinning.covered_tokens)
-        long_stop = max([start, *(wish.num_tokens for wish in granted if wish.ttl_seconds > SHORT_PIN_SECONDS)])
-        stop = max([start, *(wish.num_tokens for wish in granted)])
+        long_stop = max(
+            [start, *(pin_request.num_tokens for pin_request in granted if pin_request.ttl_seconds > SHORT_PIN_SECONDS)]
+        )
+        stop = max([start, *(pin_request.num_tokens for pin_request in granted)])
         return cls(total, cached, stop - long_stop, long_stop - start, start - cached)
 
     def cut(self, num_computed: int) -> "PromptUse":

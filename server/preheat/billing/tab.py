@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from preheat.billing.bookkeeper import Bookkeeper
 from preheat.billing.keys import OPERATOR, Key
-from preheat.billing.ledger import Claim, Entry, Grant, Outcome
+from preheat.billing.ledger import Entry, Grant, Outcome, ReservationRequest
 from preheat.billing.prices import Prices, exact_dollars
 from preheat.billing.rates import RateLimiter
 from preheat.billing.receipt import Receipt
@@ -86,8 +86,10 @@ class Tab:
     async def _reserve(self, least: int, wanted: int, *, waits_out_outage: bool) -> Grant:
         wanted = max(min(wanted, self._needs.most_output_tokens - self._needs.least_output_tokens), least)
         price = self.prices.output
-        claim = Claim(self.request_id, self.key.name, self._least + least * price, self._least + wanted * price)
-        grant = await self.bookkeeper.reserve(claim, waits_out_outage=waits_out_outage)
+        request = ReservationRequest(
+            self.request_id, self.key.name, self._least + least * price, self._least + wanted * price
+        )
+        grant = await self.bookkeeper.reserve(request, waits_out_outage=waits_out_outage)
         if grant.amount is not None and price:
             self.allowance = (grant.amount - self._least) // price
         return grant

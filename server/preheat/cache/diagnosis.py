@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from preheat.cache.index import Match, PrefixIndex
 from preheat.cache.nodes import TOKEN_BYTES, PageNode
 
-_MAX_RIVALS = 4
+_MAX_CONTINUATIONS = 4
 _MAX_BRANCHES = 64
 _MAX_REMOVED_TOKENS = 32_768  # An earlier prompt is followed at most this far past the length of the current one.
 _MIN_REMAINDER = 8
@@ -21,30 +21,30 @@ class Evidence(NamedTuple):
     """The longest prefix that was ever cached, as far as the tombstones tell."""
     loss: Literal["evicted", "expired"] | None = None
     """Why the known prefix is not reused in full. It is None if the prefix was skipped on purpose."""
-    rivals: tuple["array[int]", ...] = ()
+    continuations: tuple["array[int]", ...] = ()
     """How the latest prompts with that prefix continued. They only locate the change, and are never shown to anyone."""
 
 
-def find_rivals(index: PrefixIndex, known: Match) -> tuple["array[int]", ...]:
+def find_continuations(index: PrefixIndex, known: Match) -> tuple["array[int]", ...]:
     remainder = len(known.data) // TOKEN_BYTES - known.num_tokens
     if remainder < _MIN_REMAINDER or not (known.num_tokens or known.owner in index.roots):
         return ()
-    rivals = []
-    for node in sorted(index.partings(known), key=_last_use, reverse=True)[:_MAX_RIVALS]:
-        rival = array("i", node.tokens[known.overlap * TOKEN_BYTES :])
-        while node.children and len(rival) < remainder + _MAX_REMOVED_TOKENS:
+    continuations = []
+    for node in sorted(index.diverging_pages(known), key=_last_use, reverse=True)[:_MAX_CONTINUATIONS]:
+        continuation = array("i", node.tokens[known.overlap * TOKEN_BYTES :])
+        while node.children and len(continuation) < remainder + _MAX_REMOVED_TOKENS:
             node = node.children[0] if len(node.children) == 1 else max(node.children[:_MAX_BRANCHES], key=_last_use)
-            rival.frombytes(node.tokens)
-        rivals.append(rival)
-    return tuple(rivals)
+            continuation.frombytes(node.tokens)
+        continuations.append(continuation)
+    return tuple(continuations)
 
 
-def recurring(token_ids: "array[int]", rival: "array[int]") -> NDArray[np.bool_]:
+def recurring(token_ids: "array[int]", continuation: "array[int]") -> NDArray[np.bool_]:
     """For each token, whether it lies in a run that the earlier prompt has too."""
-    if min(len(token_ids), len(rival)) < _RUN:
+    if min(len(token_ids), len(continuation)) < _RUN:
         return np.zeros(len(token_ids), bool)
     ours = _run_hashes(token_ids)
-    theirs = np.sort(_run_hashes(rival))
+    theirs = np.sort(_run_hashes(continuation))
     starts = theirs.take(theirs.searchsorted(ours), mode="clip") == ours  # `isin` takes several times as long.
     return np.convolve(starts, np.ones(_RUN, int)) > 0
 

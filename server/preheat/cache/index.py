@@ -61,7 +61,7 @@ class PrefixIndex:
         whole = [*match.whole[:keep], *takewhile(accept, match.whole[keep:])]
         return self._with_partial(Match(match.owner, match.data, whole), accept)
 
-    def partings(self, match: Match) -> list[PageNode]:
+    def diverging_pages(self, match: Match) -> list[PageNode]:
         """The pages in which known prompts diverge from this one."""
         rest, nearby = self._after(match)
         shared = rest[: match.overlap * FULL_PAGE_BYTES // PAGE_SIZE]

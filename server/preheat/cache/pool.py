@@ -160,7 +160,7 @@ class PagePool:
         self._requeue(nodes)
 
     def demote_branch(self, last_key: bytes, path: list[PageNode], rank: float) -> None:
-        """Lower the rank of the pages between `path` and the page `last_key`, except those that other branches share."""
+        """Lower the rank of pages between `path` and the page `last_key`, unless other branches share them."""
         node: Node | None = self.index.nodes.get(last_key)
         branch: list[PageNode] = []
         while (

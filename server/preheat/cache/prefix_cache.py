@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
-from preheat.cache.diagnosis import Evidence, find_rivals
+from preheat.cache.diagnosis import Evidence, find_continuations
 from preheat.cache.index import Match
 from preheat.cache.keys import Owner, Retention, Selection, page_key
 from preheat.cache.nodes import Node, PageNode, Visit
@@ -111,7 +111,7 @@ class PrefixCache:
     def evidence(self, hit: Hit) -> Evidence:
         lost = hit.known.nodes[hit.num_tokens // PAGE_SIZE :]
         has_expired = bool(lost) and not self._freshness()(lost[-1])
-        evidence = Evidence(hit.known.num_tokens, None, find_rivals(self.index, hit.known))
+        evidence = Evidence(hit.known.num_tokens, None, find_continuations(self.index, hit.known))
         if hit.is_declined:
             return evidence
         return evidence._replace(loss="expired" if has_expired else "evicted")

@@ -62,22 +62,22 @@ class Assessor:
         max_pinned = _room_for_pins(self._engine.info.capacity_tokens, request.scope.retention)
 
         def work() -> tuple[Assessment, list[Pin]]:
-            wishes = [marker.wish(prompt) for marker in request.markers]
+            pin_requests = [marker.pin_request(prompt) for marker in request.markers]
             if request.scope.uses_cache:
                 prefixes = Prefixes(request.scope.owner, self._model.name, prompt.token_ids)
                 pinning = self._pins.settle(
-                    prefixes, wishes, arrived_at=arrived_at, max_tokens=max_pinned, is_quote=is_quote
+                    prefixes, pin_requests, arrived_at=arrived_at, max_tokens=max_pinned, is_quote=is_quote
                 )
             else:  # It asked for the work to be done again, so an earlier pin does not refund that work either.
-                pinning = Pinning(statuses=["cache_off"] * len(wishes))
+                pinning = Pinning(statuses=["cache_off"] * len(pin_requests))
             counts = prompt.count_by_kind()
             receipt = Receipt(
                 prices=prices,
-                prompt=PromptUse.of(len(prompt.token_ids), reuse.cached_tokens, wishes, pinning),
+                prompt=PromptUse.of(len(prompt.token_ids), reuse.cached_tokens, pin_requests, pinning),
                 prompt_breakdown={kind: counts[kind] for kind in PROMPT_SOURCES},
             )
-            outcomes = zip(request.markers, wishes, pinning.statuses, strict=True)
-            reports = [PinReport(marker.path, *wish, status) for marker, wish, status in outcomes]
+            outcomes = zip(request.markers, pin_requests, pinning.statuses, strict=True)
+            reports = [PinReport(marker.path, *pin_request, status) for marker, pin_request, status in outcomes]
             # A pin that a longer one outlasts, or nearly, adds nothing to the KV's protection.
             commands: list[Pin] = []
             for pin in sorted(pinning.live, key=lambda pin: -pin.num_tokens):

@@ -17,8 +17,8 @@ from preheat.chat.preparation import Prepared
 from preheat.chat.reply_limits import ReplyRoom
 from preheat.chat.request_log import log_ending
 from preheat.chat.scored_tokens import ScoredToken, ScoredTokens
-from preheat.engine.client import Ticket
 from preheat.engine.messages import Admitted, Prefilled, Progress, Reuse, Scored, Token
+from preheat.engine.submission import Submission
 from preheat.errors import RequestError
 from preheat_model.text.prompt import Prompt
 
@@ -47,7 +47,7 @@ class Completion:
 
     prepared: list[Prepared]
     room: ReplyRoom
-    ticket: Ticket
+    ticket: Submission
     metrics: Metrics
     arrived_at: float
     tab: Tab

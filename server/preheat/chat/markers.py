@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from preheat.billing.pins import Wish
+from preheat.billing.pins import PinRequest
 from preheat_model.text.prompt import Prompt
 
 
@@ -15,7 +15,7 @@ class Marker(NamedTuple):
     offset: int | None = None
     """A position in the message's content. None stands for the end of the message or tool."""
 
-    def wish(self, prompt: Prompt) -> Wish:
+    def pin_request(self, prompt: Prompt) -> PinRequest:
         """A token that reaches past the marker is left out, since it depends on what follows."""
         end = 0
         for start, stop, source, offset in prompt.spans:
@@ -25,4 +25,4 @@ class Marker(NamedTuple):
                 end = max(end, stop)
             elif source.path.endswith(".content") and offset < self.offset:
                 end = max(end, min(stop, start + self.offset - offset))
-        return Wish(prompt.count_tokens_before(end), self.ttl_seconds)
+        return PinRequest(prompt.count_tokens_before(end), self.ttl_seconds)

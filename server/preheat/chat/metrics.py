@@ -23,7 +23,7 @@ _WORKER_COUNTS: dict[Counted, str] = {
     "preheated_tokens": "Tokens computed in idle time, and not billed.",
     "drafted_tokens": "Guessed tokens that a step checked.",
     "accepted_draft_tokens": "Those that were right.",
-    "preemptions": "Sequences set aside for lack of KV memory.",
+    "preemptions": "Sequences preempted for lack of KV memory.",
 }
 
 

@@ -52,16 +52,16 @@ def diagnose(prompt: Prompt, reuse: Reuse, model: ServedModel, conversation: Con
     """The miss that lost the most tokens."""
     if not prompt.spans:
         return None
-    examiner = _Examiner(prompt, model, conversation)
+    finder = _MissFinder(prompt, model, conversation)
     evidence = reuse.evidence
-    misses = [examiner.compare(evidence.num_known, rival) for rival in evidence.rivals]
-    if evidence.loss and examiner.is_callers[reuse.cached_tokens : evidence.num_known].sum() >= _MIN_DROPPED:
+    misses = [finder.compare(evidence.num_known, continuation) for continuation in evidence.continuations]
+    if evidence.loss and finder.is_callers[reuse.cached_tokens : evidence.num_known].sum() >= _MIN_DROPPED:
         position = int(prompt.offsets[reuse.cached_tokens, 0])
-        misses.append(examiner.report(evidence.loss, position, evidence.num_known - reuse.cached_tokens))
+        misses.append(finder.report(evidence.loss, position, evidence.num_known - reuse.cached_tokens))
     return max(filter(None, misses), key=lambda miss: miss.tokens_lost, default=None)
 
 
-class _Examiner:
+class _MissFinder:
     def __init__(self, prompt: Prompt, model: ServedModel, conversation: Conversation | None) -> None:
         self._prompt = prompt
         self._tokenizer = model.tokenizer
@@ -69,20 +69,20 @@ class _Examiner:
         self._spans = [span for span in prompt.spans if span.source.path]
         self.is_callers = np.array([*(bool(span.source.path) for span in prompt.spans), False])[prompt.span_indices]
 
-    def compare(self, parting: int, rival: "array[int]") -> Miss | None:
+    def compare(self, divergence: int, continuation: "array[int]") -> Miss | None:
         """`continuation` is how an earlier prompt went on from the token at index `divergence`."""
         prompt = self._prompt
-        lost = int((recurring(prompt.token_ids[parting:], rival) & self.is_callers[parting:]).sum())
-        position = self._first_difference(parting, rival)
-        if num_rewritten := self._rewritten_reply(parting, rival):
+        lost = int((recurring(prompt.token_ids[divergence:], continuation) & self.is_callers[divergence:]).sum())
+        position = self._first_difference(divergence, continuation)
+        if num_rewritten := self._rewritten_reply(divergence, continuation):
             return self.report("template", position, max(lost, num_rewritten))
         if lost < _MIN_RECURRING:
             return None
-        lost = min(lost, len(rival))
-        if change := self._opening_change(parting, position, rival):
+        lost = min(lost, len(continuation))
+        if change := self._opening_change(divergence, position, continuation):
             path, hint = _OPENING_REPORTS[change]
             return Miss("changed", path, 0, lost, "", hint)
-        return self.report("template" if self._is_deep_in_template(parting) else "changed", position, lost)
+        return self.report("template" if self._is_deep_in_template(divergence) else "changed", position, lost)
 
     def report(self, reason: Reason, position: int, tokens_lost: int) -> Miss | None:
         """Report a miss at the field that holds this character of the prompt, or ends at it, or else comes next."""
@@ -100,41 +100,43 @@ class _Examiner:
             hint = _HISTORY_HINT
         return Miss(reason, span.source.path, span.offset + position - span.start, tokens_lost, near, hint)
 
-    def _opening_change(self, parting: int, position: int, rival: "array[int]") -> Change | None:
+    def _opening_change(self, divergence: int, position: int, continuation: "array[int]") -> Change | None:
         if not (self._opening and self._opening.holds(position)):
             return None
-        shared = self._prompt.text[: self._prompt.offsets[parting, 0]]
-        earlier = shared + self._tokenizer.spell(rival[:_OPENING_TOKENS]).decode(errors="replace")
+        shared = self._prompt.text[: self._prompt.offsets[divergence, 0]]
+        earlier = shared + self._tokenizer.spell(continuation[:_OPENING_TOKENS]).decode(errors="replace")
         return self._opening.find_change(earlier, position)
 
     def _is_history(self, span: Span) -> bool:
         return span.source.kind != "system" and span.source.item < self._spans[-1].source.item
 
-    def _first_difference(self, parting: int, rival: "array[int]") -> int:
+    def _first_difference(self, divergence: int, continuation: "array[int]") -> int:
         """Tokens can differ before their text does. This is the first character that differs."""
-        old = self._tokenizer.spell(rival[:64])
+        old = self._tokenizer.spell(continuation[:64])
         prompt = self._prompt
-        for index in range(parting, min(parting + 64, len(prompt.token_ids))):
+        for index in range(divergence, min(divergence + 64, len(prompt.token_ids))):
             new = self._tokenizer.token_bytes(prompt.token_ids[index])
             if not old.startswith(new):
                 same = next(count for count in range(len(new)) if new[count : count + 1] != old[count : count + 1])
                 # Bytes that continue a UTF-8 character are 10xxxxxx.
                 return int(prompt.offsets[index, 0]) + sum(byte >> 6 != 2 for byte in new[1 : same + 1])
             old = old[len(new) :]
-        return int(prompt.offsets[parting, 0])
+        return int(prompt.offsets[divergence, 0])
 
-    def _rewritten_reply(self, parting: int, rival: "array[int]") -> int:
+    def _rewritten_reply(self, divergence: int, continuation: "array[int]") -> int:
         """The tokens of a reply that came back with the text that the model wrote, but not with its tokens."""
         prompt = self._prompt
-        if not self.is_callers[parting:].any():
+        if not self.is_callers[divergence:].any():
             return 0
-        first = parting + int(self.is_callers[parting:].argmax())
+        first = divergence + int(self.is_callers[divergence:].argmax())
         index = prompt.span_indices[first]
         if prompt.spans[index].source.kind != "assistant":
             return 0
         stop = first + int((prompt.span_indices[first:] == index).sum())
-        ending = next((i for i, token_id in enumerate(rival) if token_id in self._tokenizer.special_ids), len(rival))
-        old = self._tokenizer.spell(rival[:ending])
+        ending = next(
+            (i for i, token_id in enumerate(continuation) if token_id in self._tokenizer.special_ids), len(continuation)
+        )
+        old = self._tokenizer.spell(continuation[:ending])
         new = self._tokenizer.spell(prompt.token_ids[first:stop]).strip()
         for written in (old.strip(), _LEADING_REASONING.sub(b"", old).strip()):
             # The cache lacks a reply's last token, and may have a few past its stop string.
@@ -142,7 +144,7 @@ class _Examiner:
                 return stop - first
         return 0
 
-    def _is_deep_in_template(self, parting: int) -> bool:
-        window = slice(max(parting - _DEEP_IN_TEMPLATE, 0), parting + 1)
+    def _is_deep_in_template(self, divergence: int) -> bool:
+        window = slice(max(divergence - _DEEP_IN_TEMPLATE, 0), divergence + 1)
         has_control = not self._tokenizer.special_ids.isdisjoint(self._prompt.token_ids[window])
-        return parting >= _DEEP_IN_TEMPLATE and not (has_control or self.is_callers[window].any())
+        return divergence >= _DEEP_IN_TEMPLATE and not (has_control or self.is_callers[window].any())

@@ -64,8 +64,8 @@ class Preheater:
             if self._engine.num_jobs or turn not in self._turns:
                 return False
             job = Job(prompt=history, max_tokens=0, scope=turn.scope, is_background=True)
-            with contextlib.closing(self._engine.submit(job)) as ticket:
-                while not isinstance((await ticket.next_events())[-1], Prefilled):
+            with contextlib.closing(self._engine.submit(job)) as submission:
+                while not isinstance((await submission.next_events())[-1], Prefilled):
                     pass
         except UnavailableError:
             return False

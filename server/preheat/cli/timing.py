@@ -42,9 +42,9 @@ async def time_jobs(engine: Engine, prompts: "list[array[int]]", max_tokens: int
     jobs = [Job(prompt=prompt, max_tokens=max_tokens, sampling=SamplingParams(temperature=0)) for prompt in prompts]
     started_at = time.perf_counter()
     num_left = len(jobs)
-    with contextlib.closing(engine.submit(*jobs)) as ticket:
+    with contextlib.closing(engine.submit(*jobs)) as submission:
         while num_left:
-            events = await ticket.next_events()
+            events = await submission.next_events()
             num_left -= sum(
                 isinstance(each, Prefilled) or (isinstance(each, Token) and bool(each.finish_reason)) for each in events
             )

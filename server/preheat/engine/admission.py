@@ -15,7 +15,7 @@ from preheat.engine.messages import Admitted, Reuse
 from preheat.engine.sequence import Sequence
 from preheat_model.batch import PAGE_SIZE
 
-Lack = Literal["room", "unshielded_room"]
+Shortage = Literal["capacity", "fair_share"]
 """Why a sequence cannot be admitted.
 
 With "capacity" there is no room for anyone. With "fair_share" the remaining pages are within other tenants' shares, so
@@ -42,7 +42,7 @@ class Admission:
         hit = self._look_up(owner, prompt[:-1], self._min_tokens)
         return Reuse(hit.by_tier(len(hit.loads)), self._cache.evidence(hit))
 
-    def try_admit(self, sequence: Sequence, running: list[Sequence]) -> Lack | None:
+    def try_admit(self, sequence: Sequence, running: list[Sequence]) -> Shortage | None:
         """Returns what is short, if anything. Otherwise the sequence now has a lease, or waits for another sequence."""
         if sequence.waits_for:
             leader, num_shared = sequence.waits_for
@@ -58,8 +58,8 @@ class Admission:
         sequence.waits_for = _find_leader(sequence, reusable, hit.resident.num_tokens, least, running)
         if sequence.waits_for:
             return None
-        if lack := self._lack_of(sequence, hit, running):
-            return lack
+        if shortage := self._shortage_for(sequence, hit, running):
+            return shortage
         reuse = None if state.is_admitted else Reuse({}, self._cache.evidence(hit))
         if state.visit is None and not state.job.is_background and state.job.scope.uses_cache:
             state.visit = self._cache.note_request(hit.known, len(state.job.prompt))
@@ -96,16 +96,16 @@ class Admission:
             sequence.state.visit.last_key = lease.held[-1].key
         self._pool.release(lease)
 
-    def _lack_of(self, sequence: Sequence, hit: Hit, running: list[Sequence]) -> Lack | None:
+    def _shortage_for(self, sequence: Sequence, hit: Hit, running: list[Sequence]) -> Shortage | None:
         has_room = partial(self._pool.has_room, hit.resident, len(sequence.token_ids))
         tenant = sequence.owner.tenant
         # The spare pages let every running sequence take a step, so that an admission causes no preemption.
         if not has_room(spare_pages=len(running)):
-            return "room"
+            return "capacity"
         # A tenant that already has a running sequence can wait, rather than evict other tenants' prompts.
         is_served = any(other.owner.tenant == tenant for other in running)
         if is_served and not has_room(spare_pages=len(running) + self._pool.num_shielded_from(tenant)):
-            return "unshielded_room"
+            return "fair_share"
         return None
 
     def _look_up(self, owner: Owner, token_ids: "array[int]", least: int) -> Hit:

@@ -19,16 +19,15 @@ from preheat.engine.messages import (
     Load,
     Pause,
     Pin,
-    Progress,
     Question,
     Ready,
     Report,
     Starting,
     Submit,
-    Withdraw,
     WorkerConfig,
 )
 from preheat.engine.process import Ending, WorkerProcess
+from preheat.engine.submission import Submission
 from preheat.errors import ComputeError, RateLimitError, RequestError, UnavailableError
 from preheat_model.check.comparison import Comparison
 from preheat_model.errors import LoadError, MismatchError
@@ -37,75 +36,6 @@ logger = logging.getLogger(__name__)
 
 State = Literal["starting", "ready", "restarting", "stopping"]
 _MAX_RESTART_DELAY_SECONDS = 30
-_MAX_BACKLOG = 1024
-_MAX_BACKLOG_PER_CHOICE = 8
-
-
-class Ticket:
-    """The jobs of one request. Its holder must `close` it.
-
-    The jobs pause while too many of their events wait, here or with the holder.
-    """
-
-    def __init__(self, engine: "Engine", job_ids: list[int], tenant: str, num_choices: int) -> None:
-        self._engine = engine
-        self.job_ids = job_ids
-        self.tenant = tenant
-        self._events: list[Progress] = []
-        self._error: RequestError | None = None
-        self._changed = asyncio.Event()
-        self._max_backlog = _MAX_BACKLOG + _MAX_BACKLOG_PER_CHOICE * num_choices
-        self._num_held = 0
-        self._is_paused = False
-
-    async def next_events(self) -> list[Progress]:
-        """All that has arrived since the last call."""
-        self._pace()
-        while not self._events:
-            if self._error:
-                raise self._error
-            self._changed.clear()
-            await self._changed.wait()
-        return self.take_events()
-
-    def take_events(self) -> list[Progress]:
-        events = self._events
-        self._events = []
-        return events
-
-    def hold(self, num_events: int) -> None:
-        """Say how many of the events that were taken have not yet been passed on."""
-        self._num_held = num_events
-        self._pace()
-
-    async def withdraw(self, job_id: int) -> int | None:
-        """Cancel a job. All of its events have been delivered when this returns what the worker answered."""
-        num_computed: int | None = await self._engine.ask(Withdraw(job_id))
-        if self._error and self._error.is_our_fault:
-            raise self._error
-        return num_computed
-
-    def deliver(self, event: Progress | RequestError) -> None:
-        if isinstance(event, RequestError):
-            self._error = event
-        else:
-            self._events.append(event)
-            self._pace()
-        self._changed.set()
-
-    def stop_choice(self, job_id: int, choice: int) -> None:
-        self._engine.cancel(Cancel(job_id, choice))
-
-    def close(self) -> None:
-        for job_id in self.job_ids:
-            self._engine.cancel(Cancel(job_id))
-
-    def _pace(self) -> None:
-        is_behind = len(self._events) + self._num_held > self._max_backlog
-        if is_behind != self._is_paused:
-            self._is_paused = is_behind
-            for job_id in self.job_ids:
-                self._engine.pause(Pause(job_id, is_behind))
 
 
 class Engine:
@@ -115,10 +45,10 @@ class Engine:
         self.fallback = Fallback(config)
         self._worker: WorkerProcess | None = None
         self._started: Starting | None = None
-        self._tickets: dict[int, Ticket] = {}
+        self._submissions: dict[int, Submission] = {}
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._ids = itertools.count()
-        self._background: Ticket | None = None
+        self._background: Submission | None = None
         self.state: State = "starting"
         self.info: Ready | None = None
         self.load = Load()
@@ -128,7 +58,7 @@ class Engine:
     @property
     def num_jobs(self) -> int:
         """The number of jobs from clients, which leaves out a background job."""
-        return len(self._tickets) - bool(self._background)
+        return len(self._submissions) - bool(self._background)
 
     def require_info(self) -> Ready:
         if self.state != "ready" or self.info is None:
@@ -140,39 +70,41 @@ class Engine:
         info = self.require_info()
         if self.num_jobs < self._max_jobs:
             return info
-        counts = Counter(ticket.tenant for ticket in self._tickets.values() if ticket is not self._background)
+        counts = Counter(
+            submission.tenant for submission in self._submissions.values() if submission is not self._background
+        )
         if counts[tenant] >= self._max_jobs // len({tenant, *counts}):
             message = f"The queue is full ({self._max_jobs} requests). Try again shortly."
             raise RateLimitError(message, code="rate_limit_exceeded")
         return info
 
-    def submit(self, *jobs: Job) -> Ticket:
+    def submit(self, *jobs: Job) -> Submission:
         """Any job interrupts a background job."""
         info = self.check_accepting(tenant := jobs[0].scope.tenant)
         if any(len(job.prompt) + job.max_tokens > info.max_context for job in jobs):
             raise UnavailableError("The worker has restarted with a shorter context. Try again.", code="worker_stopped")
         self.interrupt_background()
-        ticket = Ticket(self, [next(self._ids) for _ in jobs], tenant, sum(job.num_choices for job in jobs))
+        submission = Submission(self, [next(self._ids) for _ in jobs], tenant, sum(job.num_choices for job in jobs))
         if jobs[0].is_background:
-            self._background = ticket
-        self._tickets |= dict.fromkeys(ticket.job_ids, ticket)
-        self._send(Submit(dict(zip(ticket.job_ids, jobs, strict=True))))
-        return ticket
+            self._background = submission
+        self._submissions |= dict.fromkeys(submission.job_ids, submission)
+        self._send(Submit(dict(zip(submission.job_ids, jobs, strict=True))))
+        return submission
 
     def cancel(self, command: Cancel) -> None:
-        if command.job_id in self._tickets:
+        if command.job_id in self._submissions:
             self._send(command)
-            if command.choice is None and self._tickets.pop(command.job_id) is self._background:
+            if command.choice is None and self._submissions.pop(command.job_id) is self._background:
                 self._background = None
 
     def pause(self, command: Pause) -> None:
-        if command.job_id in self._tickets:
+        if command.job_id in self._submissions:
             self._send(command)
 
     def interrupt_background(self) -> None:
-        if ticket := self._background:
-            ticket.deliver(UnavailableError("Interrupted."))
-            ticket.close()
+        if submission := self._background:
+            submission.deliver(UnavailableError("Interrupted."))
+            submission.close()
 
     def pin(self, command: Pin) -> None:
         if self.state == "ready":
@@ -238,9 +170,9 @@ class Engine:
         return [*(step.reason for step in self.fallback.steps), *(self.info.obstacles if self.info else ())]
 
     def fail_all(self, reason: str) -> None:
-        for ticket in list(self._tickets.values()):
-            ticket.deliver(UnavailableError(reason, code="worker_stopped"))
-            ticket.close()
+        for submission in list(self._submissions.values()):
+            submission.deliver(UnavailableError(reason, code="worker_stopped"))
+            submission.close()
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(UnavailableError(reason, code="worker_stopped"))
@@ -288,8 +220,8 @@ class Engine:
         self.load = report.load
         self.counts.update(report.counts)
         for event in report.events:
-            if ticket := self._tickets.get(event.job_id):
-                ticket.deliver(_error_of(event) if isinstance(event, Failed) else event)
+            if submission := self._submissions.get(event.job_id):
+                submission.deliver(_error_of(event) if isinstance(event, Failed) else event)
 
     def _answer(self, message: Answer) -> None:
         if (answer := self._questions.get(message.question_id)) and not answer.done():

@@ -54,7 +54,7 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
 
     with watching_progress(tell, weight_bytes, is_last_path=backend.path == "torch"):
         runner = Runner(decoder, grammars.result())
-        backend.set_aside_memory_for(runner.run_costliest, config.max_context)
+        backend.reserve_memory_for(runner.run_costliest, config.max_context)
         num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
         max_context = min(config.max_context, num_pages * PAGE_SIZE)
         extent = Extent.fitting(backend, num_pages, max_context)

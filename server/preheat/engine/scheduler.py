@@ -15,7 +15,7 @@ from preheat.engine.admission import Admission
 from preheat.engine.budget import PrefillBudget
 from preheat.engine.drafts.costs import Observed
 from preheat.engine.drafts.drafter import NO_DRAFT, Draft, Drafter
-from preheat.engine.lineup import Lineup
+from preheat.engine.fair_queue import FairQueue
 from preheat.engine.messages import Counted, Event, Failed, Job, Load, Prefilled, Report, Scored, Token
 from preheat.engine.sequence import JobState, Sequence
 from preheat.engine.step import Step
@@ -48,8 +48,8 @@ class Scheduler:
         self._counts = Counter[Counted]()
         self._unpublished: list[tuple[Sequence, bool]] = []  # Each comes with whether it has finished.
         self.admission = Admission(cache, budget.seconds, self._events.append, limits.min_cached_tokens)
-        self.lineup = Lineup(self.admission, self.pool, limits.max_sequences)
-        self.running = self.lineup.running
+        self.queue = FairQueue(self.admission, self.pool, limits.max_sequences)
+        self.running = self.queue.running
 
     def submit(self, job_id: int, job: Job, grammar: Future[Matcher] | None = None) -> None:
         """The prompt and `max_tokens` together must fit into the pool."""
@@ -57,7 +57,7 @@ class Scheduler:
         owner = job.scope.owner_for_job()
         num_choices = job.num_choices if job.max_tokens else 1
         state.sequences += (Sequence(state, job, choice, owner, job.prompt) for choice in range(num_choices))
-        self.lineup.add(state.sequences)
+        self.queue.add(state.sequences)
 
     def cancel(self, job_id: int, choice: int | None = None) -> None:
         for sequence in self._jobs[job_id].sequences[:] if job_id in self._jobs else ():
@@ -66,7 +66,7 @@ class Scheduler:
 
     def pause(self, job_id: int, is_paused: bool) -> None:
         if (state := self._jobs.get(job_id)) and state.is_paused != is_paused:
-            self.lineup.pause(state, is_paused)
+            self.queue.pause(state, is_paused)
 
     def withdraw(self, job_id: int) -> int | None:
         """Cancel a job, and tell how many of its tokens have had KV. None if it had ended."""
@@ -97,7 +97,7 @@ class Scheduler:
         It cannot if a draw or a draft needs the token in flight on the host, or if a sequence might have to be
         preempted.
         """
-        if in_flight.drafts or self.lineup.awaits_pause or self.pool.num_available < len(self.running):
+        if in_flight.drafts or self.queue.is_preemption_due or self.pool.num_available < len(self.running):
             return False
         active = [sequence for sequence in self.running if not sequence.state.is_paused]
         if any(sequence.job.needs_history for sequence in active):
@@ -105,7 +105,7 @@ class Scheduler:
         return not (in_flight.only_decodes and self._propose(active))
 
     def plan(self) -> Step | None:
-        self.lineup.refill()
+        self.queue.refill()
         streams = list[Sequence]()
         behind = list[Sequence]()
         for sequence in self.running:
@@ -171,9 +171,9 @@ class Scheduler:
     def take_report(self) -> Report:
         pool = self.pool
         active, stored = ((pool.num_pages - count) * PAGE_SIZE for count in (pool.num_available, pool.num_free))
-        load = Load(len(self.running), self.lineup.num_waiting, active, stored)
-        self._counts["preemptions"] = self.lineup.num_preemptions
-        self.lineup.num_preemptions = 0
+        load = Load(len(self.running), self.queue.num_waiting, active, stored)
+        self._counts["preemptions"] = self.queue.num_preemptions
+        self.queue.num_preemptions = 0
         report = Report(self._events[:], load, self._counts)
         self._events.clear()
         self._counts = Counter()
@@ -246,7 +246,7 @@ class Scheduler:
         return finish_reason is not None
 
     def _end(self, sequence: Sequence) -> None:
-        self.lineup.remove(sequence)
+        self.queue.remove(sequence)
         if self._drafter:
             self._drafter.retire(sequence)
         sequence.state.sequences.remove(sequence)

@@ -163,7 +163,9 @@ class CompletionReply(ChoicesReply):
 
         def top(token: MaybeScored) -> dict[str, float] | None:
             token_id, scores = token
-            return scores and {self._name(each): value for each, value in _with_rivals(token_id, scores, count).items()}
+            return scores and {
+                self._name(each): value for each, value in _top_and_chosen(token_id, scores, count).items()
+            }
 
         return {
             "tokens": lazy_map(lambda token: self._name(token[0]), scored),
@@ -172,21 +174,21 @@ class CompletionReply(ChoicesReply):
         }
 
     def _draw(self, token: ScoredToken) -> Json:
-        rivals = [
-            {"id": rival, "token": self._name(rival), "probability": math.exp(logprob), "chance": chance}
-            for (rival, logprob), chance in zip(token.logprobs.top, token.logprobs.chances, strict=True)
+        top = [
+            {"id": top_id, "token": self._name(top_id), "probability": math.exp(logprob), "chance": chance}
+            for (top_id, logprob), chance in zip(token.logprobs.top, token.logprobs.chances, strict=True)
         ]
-        return {"id": token.token_id, "rivals": rivals}
+        return {"id": token.token_id, "rivals": top}
 
     def _prompt_logprobs(self, token: MaybeScored) -> Json | None:
         """A prompt token's logprobs in vLLM's shape. A token has a rank only if it is among the top logprobs."""
         token_id, scores = token
         if scores is None:
             return None
-        ranks = {rival: rank for rank, (rival, _) in enumerate(scores.top, 1)}
+        ranks = {top_id: rank for rank, (top_id, _) in enumerate(scores.top, 1)}
         return {
-            str(rival): {"logprob": value, "rank": ranks.get(rival), "decoded_token": self._name(rival)}
-            for rival, value in _with_rivals(token_id, scores, self._body.prompt_logprobs or 0).items()
+            str(top_id): {"logprob": value, "rank": ranks.get(top_id), "decoded_token": self._name(top_id)}
+            for top_id, value in _top_and_chosen(token_id, scores, self._body.prompt_logprobs or 0).items()
         }
 
     def _name(self, token_id: int) -> str:
@@ -200,5 +202,5 @@ class CompletionReply(ChoicesReply):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _with_rivals(token_id: int, scores: Logprobs, count: int) -> dict[int, float]:
+def _top_and_chosen(token_id: int, scores: Logprobs, count: int) -> dict[int, float]:
     return {each: max(value, LOWEST_LOGPROB) for each, value in [*scores.top[:count], (token_id, scores.drawn)]}

@@ -4,9 +4,9 @@ from array import array
 from collections import Counter
 from typing import NamedTuple
 
+from preheat.engine.drafts.corpus import LONGEST_MATCH, EarlierOutputs
 from preheat.engine.drafts.costs import StepCosts
-from preheat.engine.drafts.guesses import Guesser, Odds
-from preheat.engine.drafts.recall import LONGEST_MATCH, EarlierOutputs
+from preheat.engine.drafts.prompt_lookup import AcceptanceRates, Proposer
 from preheat.engine.sequence import Sequence
 
 _SEARCHES_PER_STEP = 4
@@ -25,9 +25,9 @@ class Drafter:
     def __init__(self) -> None:
         self.costs = StepCosts()
         self.earlier_outputs = EarlierOutputs()
-        self._odds = {is_greedy: Odds() for is_greedy in (False, True)}
+        self._rates = {is_greedy: AcceptanceRates() for is_greedy in (False, True)}
         self._num_proposals = 0
-        self._guessers: dict[Sequence, Guesser] = {}
+        self._proposers: dict[Sequence, Proposer] = {}
 
     def propose(self, streams: list[Sequence], max_tokens: int) -> dict[Sequence, Draft]:
         least = self.costs.least_chance(len(streams))
@@ -41,7 +41,7 @@ class Drafter:
         return {stream: self._draft(stream, n) for stream, n in Counter(stream for _, stream in offers[:count]).items()}
 
     def retire(self, sequence: Sequence) -> None:
-        self._guessers.pop(sequence, None)
+        self._proposers.pop(sequence, None)
         prompt_length = len(sequence.job.prompt)
         may_be_kept = sequence.job.scope.uses_cache and not sequence.state.is_erased
         if len(sequence.token_ids) > prompt_length and may_be_kept:
@@ -50,21 +50,23 @@ class Drafter:
     def _chances(self, sequence: Sequence, num_streams: int, least: float) -> list[float]:
         if not sequence.takes_drafts:
             return []
-        if (guesser := self._guessers.get(sequence)) is None:
-            guesser = self._guessers[sequence] = Guesser(sequence.job, self._odds[sequence.job.sampling.plan.is_greedy])
-        guesser.catch_up(sequence.token_ids)
-        if not guesser.is_following:
+        if (proposer := self._proposers.get(sequence)) is None:
+            proposer = self._proposers[sequence] = Proposer(
+                sequence.job, self._rates[sequence.job.sampling.plan.is_greedy]
+            )
+        proposer.catch_up(sequence.token_ids)
+        if not proposer.is_following:
             forced = sequence.matcher.forced_after(sequence.output) if sequence.matcher else NO_DRAFT.token_ids
-            guesser.search(self.earlier_outputs.of(sequence.owner), forced)
-        chances = guesser.chances(least)[: sequence.num_tokens_left - 1]
+            proposer.search(self.earlier_outputs.of(sequence.owner), forced)
+        chances = proposer.chances(least)[: sequence.num_tokens_left - 1]
         if not chances:  # In a large batch only long matches pay, and those can still be found a few steps later.
             sequence.next_guess_at = self._num_proposals + 1 + num_streams // _SEARCHES_PER_STEP
         return chances
 
     def _draft(self, sequence: Sequence, count: int) -> Draft:
-        guesser = self._guessers[sequence]
-        token_ids = guesser.tokens(count)
+        proposer = self._proposers[sequence]
+        token_ids = proposer.tokens(count)
         del token_ids[next((i for i, each in enumerate(token_ids) if each in sequence.job.stop_token_ids), count) :]
         if sequence.matcher:
             del token_ids[sequence.matcher.count_allowed(sequence.output, token_ids) :]
-        return Draft(token_ids, bool(guesser.guess and guesser.guess.source == "prediction"))
+        return Draft(token_ids, bool(proposer.guess and proposer.guess.source == "prediction"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 
-class Presence:
+class LivenessLock:
     """If the folder cannot be written, no server is known to be dead."""
 
     def __init__(self, data_dir: Path) -> None:
@@ -15,7 +15,7 @@ class Presence:
         self._folder = data_dir / "servers"
         self._lock: IO[bytes] | None = None
 
-    def announce(self) -> None:
+    def acquire(self) -> None:
         if self._lock is None:
             with contextlib.suppress(OSError):
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)

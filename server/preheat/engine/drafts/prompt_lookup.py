@@ -1,9 +1,10 @@
 """Prompt lookup: proposes a sequence's next tokens from text that matches its ending, each with its chance."""
 
 from array import array
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from preheat.engine.drafts.recall import BOUNDARY, LONGEST_MATCH, as_text, as_tokens, longest_match
+from preheat.engine.drafts.corpus import BOUNDARY, LONGEST_MATCH, as_text, as_tokens, longest_match
 from preheat.engine.messages import Job
 
 MAX_DRAFT_TOKENS = 15
@@ -15,23 +16,29 @@ _MAX_TRIES = 300
 _TRUSTED_LENGTH = 6  # A match this long is followed without looking for a better one.
 
 
-class Odds:
+@dataclass(slots=True)
+class _Record:
+    chance: float
+    tries: int = _PRIOR_TRIES
+
+
+class AcceptanceRates:
     """How often the token after a match has been right, by the match's source and length."""
 
     def __init__(self) -> None:
-        self._records: dict[tuple[Source, int], list[float]] = {}
+        self._records: dict[tuple[Source, int], _Record] = {}
 
-    def record(self, source: Source, length: int) -> list[float]:
+    def record(self, source: Source, length: int) -> _Record:
         """The acceptance rate of such matches, and the number of tries that it rests on."""
         key = source, _LENGTH_CLASSES[min(length, LONGEST_MATCH)]
         if key not in self._records:
-            self._records[key] = [0.95 if source == "grammar" else length / (length + 3), _PRIOR_TRIES]
+            self._records[key] = _Record(0.95 if source == "grammar" else length / (length + 3))
         return self._records[key]
 
     def learn(self, source: Source, length: int, was_right: bool) -> None:
         record = self.record(source, length)
-        record[1] = min(record[1] + 1, _MAX_TRIES)
-        record[0] += (was_right - record[0]) / record[1]
+        record.tries = min(record.tries + 1, _MAX_TRIES)
+        record.chance += (was_right - record.chance) / record.tries
 
 
 class Guess(NamedTuple):
@@ -46,11 +53,11 @@ class Guess(NamedTuple):
         return self.corpus[self.start : self.start + MAX_DRAFT_TOKENS].partition(BOUNDARY)[0]
 
 
-class Guesser:
+class Proposer:
     """Proposes one sequence's next tokens. It learns from every guess, whether or not a step had room to verify it."""
 
-    def __init__(self, job: Job, odds: Odds) -> None:
-        self._odds = odds
+    def __init__(self, job: Job, rates: AcceptanceRates) -> None:
+        self._rates = rates
         self._context = as_text(job.prompt)
         # The prompt's ending is put before the prediction, so that the prediction matches from its first token.
         self._prediction = self._context[-LONGEST_MATCH:] + as_text(job.prediction) if job.prediction else ""
@@ -65,8 +72,8 @@ class Guesser:
                 break
             is_right = guess.corpus.startswith(character, guess.start)
             self._num_right = 0.95 * self._num_right + is_right
-            self._num_expected = 0.95 * self._num_expected + self._odds.record(guess.source, guess.length)[0]
-            self._odds.learn(guess.source, guess.length, is_right)
+            self._num_expected = 0.95 * self._num_expected + self._rates.record(guess.source, guess.length).chance
+            self._rates.learn(guess.source, guess.length, is_right)
             goes_on = is_right and guess.corpus[guess.start + 1 : guess.start + 2].strip(BOUNDARY)
             self.guess = Guess(guess.source, guess.length + 1, guess.corpus, guess.start + 1) if goes_on else None
 
@@ -76,26 +83,31 @@ class Guesser:
 
     def search(self, earlier_outputs: str, forced: "array[int]") -> None:
         """Find the best guess. `forced` holds the tokens that a grammar leaves no choice about."""
+        if forced:
+            self.guess = Guess("grammar", 1, as_text(forced), 0)
+            return
         corpora: dict[Source, str] = {
             "prediction": self._prediction,
             "context": self._context,
             "outputs": earlier_outputs,
         }
-        guesses = [Guess("grammar", 1, as_text(forced), 0)] if forced else []
-        for source, corpus in () if guesses else corpora.items():
+        guesses = []
+        for source, corpus in corpora.items():
             length, stop = longest_match(corpus, self._context[-LONGEST_MATCH:])
             if length and corpus[stop] != BOUNDARY:
                 guesses.append(Guess(source, length, corpus, stop))
-        self.guess = max(guesses, key=lambda guess: self._odds.record(guess.source, guess.length)[0], default=None)
+        self.guess = max(guesses, key=lambda guess: self._rates.record(guess.source, guess.length).chance, default=None)
 
     def chances(self, least: float) -> list[float]:
         """For each token, the chance that the guess is right up to it. The list ends where that falls below `least`."""
         chances = list[float]()
         chance = 1.0
         if guess := self.guess:
-            luck = (self._num_right + 4) / (self._num_expected + 4)  # This sequence may be less predictable than most.
+            correction = (self._num_right + 4) / (
+                self._num_expected + 4
+            )  # This sequence may be less predictable than most.
             for length in range(guess.length, guess.length + len(guess.text)):
-                chance *= self._odds.record(guess.source, length)[0] * min(luck, 1)
+                chance *= self._rates.record(guess.source, length).chance * min(correction, 1)
                 if chance < least:
                     break
                 chances.append(chance)
