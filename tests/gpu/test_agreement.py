@@ -78,8 +78,8 @@ def test_ragged_batches_and_partial_pages(folder, device, yardsticks):
 def test_a_whole_context(folder, device, yardsticks, through_cudnn):
     decoder, (token_ids,), block = on_cuda(folder, device), random_sequences([CONTEXT]), DenseAttention.squares[-1]
     if through_cudnn:
-        dense = decoder.backend._dense
-        dense.measure(decoder.backend._paged, decoder.backend.pool.tensors[0], CONTEXT)
+        (dense,) = decoder.backend._dense
+        dense.measure(decoder.backend._paged[0], decoder.backend.pool.tensors[0], CONTEXT)
         dense._paged_seconds_per_score = 1  # so that it wins on any GPU
     decoder.backend.pool.tensors[0].fill_(float("nan"))
     pages, stops = random.Random(0).sample(range(CONTEXT // 16), CONTEXT // 16), [1, 1.3, 2.25, 3.1, 3.9]
@@ -88,7 +88,7 @@ def test_a_whole_context(folder, device, yardsticks, through_cudnn):
     found, num_runs = [], 0
     for chunk in chunks:
         found.append(run(decoder, (token_ids, chunk)))
-        num_runs += len(decoder.backend._runs)
+        num_runs += len(decoder.backend._runs[0])
     assert num_runs >= 5 if through_cudnn else not num_runs
     rows = [position for chunk in chunks for position in range(chunk.stop - chunk.num_logits, chunk.stop)]
     assert_as_close(torch.cat(found), *(logits[rows] for logits in yardsticks([token_ids])))

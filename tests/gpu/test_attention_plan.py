@@ -33,13 +33,16 @@ def test_each_token_sees_each_of_its_keys_once(seed):
     batch, sizes = Batch.of(random_chunks(rng)), rng.choice([H100, [TileSize(2, 132), TileSize(18, 66)]])
     bounds = list(pairwise(batch.chunk_starts.tolist()))
     taken = [range(first + 10, last - 30) for first, last in bounds if last - first > 99 and rng.random() < 0.5]
-    plan, table = plan_attention(batch, sizes, taken), batch.page_table.ravel()
+    window = rng.choice([None, None, 1, 100, 300])
+    plan = plan_attention(batch, sizes, taken, window)
+    table = batch.page_table.ravel()
     assert len(plan.parts) < max_parts(sizes)
 
     seen = [[] for _ in batch.positions]
     for size, pieces in zip(sizes, plan.pieces, strict=True):
         for pages, first, num_tokens, start, stop, part in pieces:
             assert 0 < num_tokens <= size.num_tokens
+            assert not window or start > batch.positions[first : first + num_tokens].min() - window
             for index in range(num_tokens):
                 seen[first + index].append((start, stop, pages, part and part + index))
     listed = np.split(plan.parts, plan.num_parts.cumsum())
@@ -49,7 +52,11 @@ def test_each_token_sees_each_of_its_keys_once(seed):
                 assert not seen[token]
                 continue
             starts, stops, rows, parts = zip(*sorted(seen[token]), strict=True)
-            assert starts == (0, *stops[:-1])
+            first_seen = max(batch.positions[token] + 1 - window, 0) if window else 0
+            assert starts[0] <= first_seen
+            assert all(
+                start == stop or stop < start <= first_seen for start, stop in zip(starts[1:], stops, strict=False)
+            )
             assert stops[-1] > batch.positions[token]
             for start, stop, row in zip(starts, stops, rows, strict=True):
                 read = slice(start // PAGE_SIZE, pages_for(stop))

@@ -50,7 +50,7 @@ def test_a_matrix_of_few_rows_is_cut_along_its_depth(device, monkeypatch, quanti
     inputs, norm, residual = (torch.randn(shape, device=device) for shape in ((5, 1700), (1700,), (5, 60)))
     matrix = plain.load_matrix(torch.randn(60, 1700) / 40, torch.randn(60))
     if is_gated:
-        found = fused.project(inputs, fused.Projection(matrix, norm, config.norm_eps, is_gated=True))
+        found = fused.project(inputs, fused.Projection(matrix, Norm(norm, config.norm_eps), SILU))
         expected = plain.norm_gate(inputs, Norm(norm, config.norm_eps), matrix, SILU)
     else:
         found = fused.project(inputs, fused.Projection(matrix, residual=residual))

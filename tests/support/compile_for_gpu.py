@@ -46,6 +46,24 @@ MODELS = {
     "an odd vocabulary": ("llama", 576, 1536, 9, 3, 32_001),
 }
 CONTEXT = 32_768
+_WINDOW_THEN_FULL = {"layer_types": ["sliding_attention", "full_attention"]}
+# Their logits need nothing new of the sampler, so it is left out.
+EXPERT_MODELS = {
+    "Qwen3-30B-A3B": (
+        ("qwen3_moe", 2048, 6144, 32, 4, 151_936),
+        {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    ),
+    "gpt-oss-20b": (
+        ("gpt_oss", 2880, 2880, 64, 8, 201_088),
+        _WINDOW_THEN_FULL | {"num_local_experts": 32, "num_experts_per_tok": 4},
+    ),
+    "Gemma-4-26B-A4B": (
+        ("gemma4_text", 2816, 2112, 16, 8, 262_144),
+        _WINDOW_THEN_FULL | {"sliding_window": 1024, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
+        | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+        | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+    ),
+}  # fmt: skip
 
 
 def facts_of(name, cubin, shared):
@@ -91,11 +109,13 @@ class NoWeights:
         pass
 
     def read(self, role, *shape):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        return torch.ones(1) if shape == (1,) else torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
 def cudnn_always_wins(self, *_):
-    self._square_seconds, self._paged_seconds_per_score = dict.fromkeys(self.squares, 0), 1
+    if self.suits_layers:
+        self._square_seconds = dict.fromkeys(self.squares, 0)
+        self._paged_seconds_per_score = 1
 
 
 def random_batch(rng):
@@ -116,12 +136,15 @@ def main(card, model, quantization):
     CudaSampler.graph_sizes = (1, 256)
 
     common = {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True}
-    config = read_spec(common | dict(zip(FIELDS, MODELS[model], strict=True)))
+    sizes, others = EXPERT_MODELS.get(model) or (MODELS[model], {})
+    config = read_spec(common | others | dict(zip(FIELDS, sizes, strict=True)))
     backend = CudaBackend(config, torch.device("meta"), torch.bfloat16, quantization)
     decoder, sampler = Decoder(config, NoWeights(), backend), CudaSampler(backend)
     backend.drawn = sampler.drawn
     backend.allocate(1, CONTEXT)
-    sampler.run_costliest(decoder.run_costliest())
+    logits = decoder.run_costliest()
+    if model in MODELS:
+        sampler.run_costliest(logits)
     backend.allocate(40_001, CONTEXT)
     decoder.warm_up()
     for kernel in loaded:
@@ -133,7 +156,8 @@ def main(card, model, quantization):
         batch = random_batch(rng)
         logits = decoder.forward(batch, np.zeros_like(batch.positions))
         choices = [*rng.sample(usual, 2), replace(rng.choice(usual), typical_p=0.5, logit_bias={3: 1})]
-        sampler.sample(logits, [made_up_draw(rng.choice(choices)) for _ in range(len(logits))])
+        if model in MODELS:
+            sampler.sample(logits, [made_up_draw(rng.choice(choices)) for _ in range(len(logits))])
     assert [kernel["name"] for kernel in loaded] == []
 
 

@@ -109,9 +109,11 @@ def _before(patch, owner, name, action):
     patch.setattr(owner, name, both)
 
 
-def _cpu_attention(_, queries, keys, values, *, is_causal):
+def _cpu_attention(self, queries, keys, values, *, is_causal):
     heads_first = (each[None].transpose(1, 2) for each in (queries, keys, values))
-    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*heads_first, is_causal=is_causal)
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+        *heads_first, is_causal=is_causal, scale=self._spec.scale
+    )
     return out[0].transpose(0, 1), lse[0].T
 
 

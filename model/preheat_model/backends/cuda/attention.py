@@ -1,27 +1,22 @@
-"""Paged attention, piece by piece. One layer's KV is [2, kv heads, slots, dim].
+"""The kernels of paged attention. One layer's KV is [2, kv heads, slots, dim].
 
 A program's rows are its tokens times the query heads of one KV head. Scores are in base 2.
 """
 
 import math
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
-from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Inputs
-from preheat_model.backends.cuda.planning import KEY_BLOCK, TileSize, max_parts
-from preheat_model.backends.cuda.rotation import load_turn, load_turned
-from preheat_model.backends.operands import Attention
+from preheat_model.backends.cuda.inputs import PIECE_FIELDS
+from preheat_model.backends.cuda.rotation import load_turn, load_turned, load_values
 from preheat_model.batch import PAGE_SIZE
-from preheat_model.spec import AttentionSpec
 
-_PAGE_SIZE, _PIECE_FIELDS = tl.constexpr(PAGE_SIZE), tl.constexpr(PIECE_FIELDS)
+_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
+_PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
+_TO_BASE_2 = tl.constexpr(math.log2(math.e))
 _NO_PEAK = tl.constexpr(-1e30)  # finite, since a row may see no key at all
-_ONE_TOKEN_KEYS = _MERGED_PARTS = 32
 
 
 @triton.jit
@@ -80,16 +75,18 @@ def _store_part(
 
 
 @triton.jit
-def _attend_kernel(
+def attend_kernel(
     queries: tl.tensor,
     kv: tl.tensor,
     pieces: tl.tensor,
     positions: tl.tensor,
     lists: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     out: tl.tensor,
     num_slots: int,
     scale: float,
+    window: tl.constexpr,
     num_kv_heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
@@ -104,7 +101,8 @@ def _attend_kernel(
     start, stop, first_part = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
     row, k = tl.arange(0, block_rows), tl.arange(0, block_dim)[None, :]
     live, num_heads = row < num_tokens * group, num_kv_heads * group
-    last_seen = tl.minimum(tl.load(positions + first_token + row // group, mask=live, other=0), stop - 1)
+    own_position = tl.load(positions + first_token + row // group, mask=live, other=0)
+    last_seen = tl.minimum(own_position, stop - 1)
     wait_for_last(overlaps)
 
     if num_tokens > 0:  # a graph launches more programs than a step may need
@@ -117,27 +115,36 @@ def _attend_kernel(
             position = first_key + tl.arange(0, block_keys)
             keys, values = load_kv(kv, pages, head, position, stop, num_slots, num_kv_heads, dim, block_dim)
             is_seen = position[None, :] <= last_seen[:, None]
+            if window is not None:
+                is_seen &= position[None, :] > own_position[:, None] - window
             peak, total, sums = _take_in(q, keys, values, is_seen, scale, peak, total, sums)
         if first_part == 0:
+            if sinks is not None:
+                total += tl.exp2(tl.load(sinks + head * group + row % group).to(tl.float32) * _TO_BASE_2 - peak)
             tl.store(out + at, sums / total[:, None], mask=stored)
         else:
             _store_part(parts, first_part * num_heads + place, live, peak, total, sums, dim)
 
 
 @triton.jit
-def _attend_one_kernel(
+def attend_one_kernel(
     qkv: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
-    rotations: tl.tensor,
+    value_norm: tl.tensor,
+    query_rotations: tl.tensor,
+    key_rotations: tl.tensor,
+    rotation_stride: tl.constexpr,
+    eps: float,
+    stores_kv: tl.constexpr,
     positions: tl.tensor,
     slots: tl.tensor,
     pages: tl.tensor,
     kv: tl.tensor,
     parts: tl.tensor,
-    eps: float,
     num_slots: int,
     scale: float,
+    window: tl.constexpr,
     num_kv_heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
@@ -148,21 +155,37 @@ def _attend_one_kernel(
 ) -> None:
     """A step's only token: norms, RoPE, its KV, and one share of its context, whose first keys load before the wait."""
     let_next_start(overlaps)
-    head, split, num_past, slot = tl.program_id(0), tl.program_id(1), tl.load(positions), tl.load(slots)
-    span = tl.cdiv(num_past, tl.num_programs(1) * block_keys) * block_keys
-    position, stop = split * span + tl.arange(0, block_keys), tl.minimum(num_past, (split + 1) * span)
+    head = tl.program_id(0)
+    split = tl.program_id(1)
+    num_past = tl.load(positions)
+    slot = tl.load(slots)
+    first_seen = 0 if window is None else tl.maximum(num_past + 1 - window, 0)
+    span = tl.cdiv(num_past - first_seen, tl.num_programs(1) * block_keys) * block_keys
+    start = first_seen + split * span
+    stop = tl.minimum(num_past, start + span)
+    position = start + tl.arange(0, block_keys)
     keys, values = load_kv(kv, pages, head, position, stop, num_slots, num_kv_heads, dim, block_dim)
-    query_own, query_crossed = load_turn(rotations + num_past * dim, query_norm, block_rows, dim, block_dim)
-    key_own, key_crossed = load_turn(rotations + num_past * dim, key_norm, 1, dim, block_dim)
+    angles_at = num_past * rotation_stride
+    query_own, query_crossed = load_turn(query_rotations + angles_at, query_norm, block_rows, dim, block_dim)
+    key_own, key_crossed = load_turn(key_rotations + angles_at, key_norm, 1, dim, block_dim)
     wait_for_last(overlaps)
 
-    row, k, num_heads = tl.arange(0, block_rows), tl.arange(0, block_dim)[None, :], num_kv_heads * group
+    row = tl.arange(0, block_rows)
+    k = tl.arange(0, block_dim)[None, :]
+    num_heads = num_kv_heads * group
     is_normed: tl.constexpr = query_norm is not None
-    live, place = row < group, head * group + row
+    live = row < group
+    place = head * group + row
     q = load_turned(qkv + place[:, None] * dim, live[:, None], query_own, query_crossed, eps, is_normed, dim)
-    own_key = qkv + (num_heads + head) * dim + tl.zeros([1, 1], tl.int32)
-    key = load_turned(own_key, k >= 0, key_own, key_crossed, eps, is_normed, dim)
-    value = tl.load(own_key + num_kv_heads * dim + k, mask=k < dim, other=0.0)
+    stored_key = kv + (head.to(tl.int64) * num_slots + slot) * dim + k
+    stored_value = kv + ((num_kv_heads + head).to(tl.int64) * num_slots + slot) * dim + k
+    if stores_kv:
+        own_key = qkv + (num_heads + head) * dim + tl.zeros([1, 1], tl.int32)
+        key = load_turned(own_key, k >= 0, key_own, key_crossed, eps, is_normed, dim)
+        value = load_values(own_key + num_kv_heads * dim, k < dim, value_norm, eps, dim)
+    else:  # an earlier layer stored them in this step, so they could not be read before the wait
+        key = tl.load(stored_key, mask=k < dim, other=0.0)
+        value = tl.load(stored_value, mask=k < dim, other=0.0)
     # The last share is the shortest, so it also takes the token itself.
     takes_own = split == tl.num_programs(1) - 1
     peak = tl.where(takes_own, tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * scale, _NO_PEAK)
@@ -170,21 +193,22 @@ def _attend_one_kernel(
     sums = total[:, None] * value.to(tl.float32)
 
     peak, total, sums = _take_in(q, keys, values, position[None, :] < stop, scale, peak, total, sums)
-    for first_key in range(split * span + block_keys, stop, block_keys):
+    for first_key in range(start + block_keys, stop, block_keys):
         later = first_key + tl.arange(0, block_keys)
         later_keys, later_values = load_kv(kv, pages, head, later, stop, num_slots, num_kv_heads, dim, block_dim)
         peak, total, sums = _take_in(q, later_keys, later_values, later[None, :] < stop, scale, peak, total, sums)
     _store_part(parts, split * num_heads + place, live, peak, total, sums, dim)
-    if takes_own:
-        tl.store(kv + (head.to(tl.int64) * num_slots + slot) * dim + k, key, mask=k < dim)
-        tl.store(kv + ((num_kv_heads + head).to(tl.int64) * num_slots + slot) * dim + k, value, mask=k < dim)
+    if stores_kv and takes_own:
+        tl.store(stored_key, key, mask=k < dim)
+        tl.store(stored_value, value, mask=k < dim)
 
 
 @triton.jit
-def _merge_kernel(
+def merge_kernel(
     parts: tl.tensor,
     part_ends: tl.tensor,
     lists: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     num_heads: tl.constexpr,
     dim: tl.constexpr,
@@ -201,6 +225,9 @@ def _merge_kernel(
     wait_for_last(overlaps)
 
     peak, total, sums = tl.full([], _NO_PEAK, tl.float32), tl.zeros([], tl.float32), tl.zeros([block_dim], tl.float32)
+    if sinks is not None:  # a sink is one more part, whose means are zero
+        peak = tl.load(sinks + head).to(tl.float32) * _TO_BASE_2
+        total += 1
     for _ in range(start, stop, block_parts):
         part, live = parts + (listed * num_heads + head) * (dim + 4), entry < stop
         logs = tl.load(part + dim, mask=live, other=float("-inf"))
@@ -212,54 +239,3 @@ def _merge_kernel(
         peak, total, sums = new_peak, total * fade + tl.sum(shares, 0), sums * fade + tl.sum(means * shares[:, None], 0)
     if start < stop:
         tl.store(out + (token * num_heads + head) * dim + k, sums / total, mask=k < dim)
-
-
-class PagedAttention:
-    def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> None:
-        self._spec, self._block_dim = spec, max(16, triton.next_power_of_2(spec.head_dim))
-        self._scale = math.log2(math.e) / math.sqrt(spec.head_dim)
-        self._heads = (spec.num_kv_heads, spec.group_size, spec.head_dim, self._block_dim)
-        self._row_bytes = self._block_dim * dtype.itemsize
-
-        processors, least_rows = gpu.current().num_processors, triton.next_power_of_2(spec.group_size)
-        self._rows = (max(16, least_rows), max(128, least_rows))
-        waves = (max(1, count * processors // spec.num_kv_heads) for count in (2, 1))
-        self.tile_sizes = [TileSize(rows // spec.group_size, n) for rows, n in zip(self._rows, waves, strict=True)]
-        self._parts = torch.zeros(max_parts(self.tile_sizes), spec.num_heads, spec.head_dim + 4, device=device)
-        self._num_splits = min(self.tile_sizes[0].wave, _MERGED_PARTS * max(1, 8 // spec.num_kv_heads))
-        self._every_split = torch.arange(self._num_splits, dtype=torch.int32, device=device)
-        self._split_ends = self._every_split.new_tensor([0, self._num_splits])
-
-    def attend(self, queries: Tensor, kv: Tensor, inputs: Inputs) -> Tensor:
-        (small, large), out = self._rows, torch.empty_like(queries)
-        for pieces, rows, warps, stages in ((inputs.large_pieces, large, 8, 5), (inputs.small_pieces, small, 4, 3)):
-            if len(pieces):
-                gpu.launch(
-                    _attend_kernel, (self._spec.num_kv_heads, len(pieces) // PIECE_FIELDS),
-                    queries, kv, pieces, inputs.positions, inputs.lists, self._parts, out, kv.shape[2], self._scale,
-                    *self._heads, rows, KEY_BLOCK, num_warps=warps, num_stages=self._stages(rows, KEY_BLOCK, stages),
-                )  # fmt: skip
-        return self._merge(inputs.part_ends, inputs.lists, out)
-
-    def rotate_and_attend_one(
-        self, qkv: Tensor, attention: Attention, rotations: Tensor, kv: Tensor, inputs: Inputs
-    ) -> Tensor:
-        spec, rows = self._spec, self._rows[0]
-        gpu.launch(
-            _attend_one_kernel, (spec.num_kv_heads, self._num_splits),
-            qkv, attention.query_norm, attention.key_norm, rotations,
-            inputs.positions, inputs.slots, inputs.lists, kv, self._parts,
-            attention.norm_eps, kv.shape[2], self._scale, *self._heads, rows, _ONE_TOKEN_KEYS,
-            num_stages=self._stages(rows, _ONE_TOKEN_KEYS, 3),
-        )  # fmt: skip
-        return self._merge(self._split_ends, self._every_split, qkv.new_empty(1, spec.num_heads * spec.head_dim))
-
-    def _merge(self, part_ends: Tensor, lists: Tensor, out: Tensor) -> Tensor:
-        if num_merged := len(part_ends) - 1:
-            heads, dim = self._spec.num_heads, self._spec.head_dim
-            operands = (self._parts, part_ends, lists, out, heads, dim, self._block_dim, _MERGED_PARTS)
-            gpu.launch(_merge_kernel, (heads, num_merged), *operands, num_stages=1)
-        return out
-
-    def _stages(self, rows: int, keys: int, most: int) -> int:
-        return gpu.count_stages(2 * keys * self._row_bytes, rows * self._row_bytes, most=most)

@@ -11,17 +11,20 @@ from torch import Tensor
 from tqdm import tqdm
 
 from preheat_model.backends.base import Backend
-from preheat_model.backends.cuda import dense, fused, gpu, rotation, weights
-from preheat_model.backends.cuda.attention import PagedAttention
+from preheat_model.backends.cuda import dense, fused, gpu, pointwise, rotation, weights
+from preheat_model.backends.cuda.experts import mix, stack
 from preheat_model.backends.cuda.fused import Projection
 from preheat_model.backends.cuda.graphs import Recorder
-from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Layout, Shape
+from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Layout, PlanShape, Shape
+from preheat_model.backends.cuda.paged import PagedAttention, kind_of
 from preheat_model.backends.cuda.planning import NO_PLAN, Plan, max_parts, plan_attention
 from preheat_model.backends.cuda.prefill import DenseAttention, Run
-from preheat_model.backends.operands import Attention, Experts, Matrix, Norm
+from preheat_model.backends.operands import Attention, Experts, Matrix, Norm, Stored
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for
-from preheat_model.spec import SILU, Activation, AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from preheat_model.spec import Activation, ModelSpec
+
+_MAX_PROBED_WINDOW = 4096  # a longer probe would hold up the first start
 
 
 class CudaBackend(Backend):
@@ -40,16 +43,21 @@ class CudaBackend(Backend):
         self.recorder = Recorder()
         self.drawn = torch.zeros(self.max_logit_rows, dtype=torch.int64, device=device)
         self.logits = torch.zeros(self.max_logit_rows, spec.vocab_size, dtype=torch.float32, device=device)
-        (attention,) = spec.attentions
-        self._paged = PagedAttention(attention, device, dtype)
-        self._dense = DenseAttention(attention)
+        # These three lists have an entry for each kind of attention, and so has a step's list of plans.
+        kinds = list(dict.fromkeys(map(kind_of, spec.attentions)))
+        self._paged = [PagedAttention(kind, device, dtype) for kind in kinds]
+        self._dense = [DenseAttention(kind) for kind in kinds]
+        self._runs: list[list[Run]] = [[] for _ in kinds]
+        self._kind_index = {attention: kinds.index(kind_of(attention)) for attention in spec.attentions}
         self._graphs: list[tuple[Layout, Callable[[], None]]] = []
-        self._runs: list[Run] = []
+        for kind in kinds:
+            if kind.window and kind.window <= _MAX_PROBED_WINDOW:
+                self.probe_length = max(self.probe_length, kind.window * 5 // 4)
 
     @staticmethod
     def obstacle(spec: ModelSpec) -> str | None:
         """Why it cannot run this model, if it cannot."""
-        return None if _is_like_llama(spec) else f"the CUDA kernels do not run this {spec.family} model yet"
+        return next(filter(None, map(PagedAttention.obstacle, spec.attentions)), None)
 
     @property
     def uses_dependent_launch(self) -> bool:
@@ -66,20 +74,24 @@ class CudaBackend(Backend):
         super().allocate(num_pages + 1, max_context)
         self._spare_slot = num_pages * PAGE_SIZE
         self._graphs = []
-        # No step has more pieces than tokens and parts.
-        num_entries = max_parts(self._paged.tile_sizes)
-        size = (5 + PIECE_FIELDS) * (self.max_step_tokens + num_entries) + self.max_logit_rows * pages_for(max_context)
+        # No plan has more pieces than tokens and parts.
+        num_entries = sum(self.max_step_tokens + max_parts(paged.tile_sizes) for paged in self._paged)
+        size = (5 + PIECE_FIELDS) * num_entries + self.max_logit_rows * pages_for(max_context)
         self._packed = torch.zeros(size, dtype=torch.int32, device=self.device)
+
+    def load_experts(self, read: Callable[[int], Stored], count: int, *, is_gated: bool) -> Sequence[Matrix]:
+        """One matrix, whose `num_outputs` are those of each expert."""
+        return [stack(lambda expert: self.load_matrix(*read(expert)), count)]
 
     # The start
 
     def run_costliest(self, compute: Callable[[], Tensor]) -> Tensor:
         """Later positions take no more memory here, and would take a small GPU many seconds."""
-        max_context = self.max_context
-        self._run_full_step(compute, min(max_context, self.max_step_tokens))
+        self._run_full_step(compute, min(self.max_context, self.max_step_tokens))
         self._record(compute, self._graph_shapes()[-1])
-        self._dense.measure(self._paged, self.pool.tensors[0], max_context)
-        return self._run_full_step(compute, min(max_context, 2 * self.max_step_tokens))  # now with cuDNN
+        for paged, cudnn in zip(self._paged, self._dense, strict=True):
+            cudnn.measure(paged, self.pool.tensors[0], self.max_context)
+        return self._run_full_step(compute, min(self.max_context, 2 * self.max_step_tokens))  # now with cuDNN
 
     def warm_up(self, compute: Callable[[], Tensor]) -> None:
         shapes = tqdm(self._graph_shapes()[::-1], desc="Compiling and recording CUDA graphs", leave=False, delay=1)
@@ -87,108 +99,104 @@ class CudaBackend(Backend):
 
     def _graph_shapes(self) -> list[Shape]:
         """Most sizes come with and without large tiles, which only prompts and shared prefixes need."""
-        (small, large), shapes = self._paged.tile_sizes, [Shape(1, 1, 0, 0, 0)]
+        shapes = [Shape(1, 1, (PlanShape(),) * len(self._paged))]
         for size in self.graph_sizes[1:]:
-            num_rows, num_large = min(size, self.max_logit_rows), min(size // (small.num_tokens + 1), large.wave)
-            shape = Shape(size, num_rows, size, num_rows + small.count_wanted(num_rows), 0)
-            shapes += [shape] * (size == num_rows)
-            shapes += [shape._replace(num_large_pieces=num_large + large.count_wanted(num_large))] * (num_large > 0)
+            num_rows = min(size, self.max_logit_rows)
+            plans = tuple(paged.room_for(size, num_rows) for paged in self._paged)
+            if size == num_rows:
+                shapes.append(Shape(size, num_rows, tuple(plan._replace(num_large_pieces=0) for plan in plans)))
+            if any(plan.num_large_pieces for plan in plans):
+                shapes.append(Shape(size, num_rows, plans))
         return shapes
 
     def _record(self, compute: Callable[[], Tensor], shape: Shape) -> tuple[Layout, Callable[[], None]]:
         layout = Layout(shape)
-        self._send(layout, Batch.of([Chunk(0, 1, [0])]), np.zeros(1, np.int64), NO_PLAN)
-        return layout, self.recorder.record(partial(self._compute, compute, layout, []))
+        self._send(layout, Batch.of([Chunk(0, 1, [0])]), np.zeros(1, np.int64), [NO_PLAN] * len(self._paged))
+        return layout, self.recorder.record(partial(self._compute, compute, layout, [[] for _ in self._dense]))
 
     # A step
 
     def run(self, compute: Callable[[], Tensor], batch: Batch, token_ids: Indices) -> Tensor:
         count = len(token_ids)
-        runs = self._dense.choose_runs(batch) if count > self.graph_sizes[-1] else []
-        plan = plan_attention(batch, self._paged.tile_sizes, [run.tokens for run in runs]) if count > 1 else NO_PLAN
-        shape = Shape.of(batch, plan)
+        runs = [cudnn.choose_runs(batch) if count > self.graph_sizes[-1] else [] for cudnn in self._dense]
+        plans = self._plan(batch, runs)
+        shape = Shape.of(batch, plans)
         first = bisect_left(self._graphs, count, key=lambda graph: graph[0].shape.num_tokens)
         layout, replay = next((graph for graph in self._graphs[first:] if graph[0].shape.holds(shape)), (None, None))
         layout = layout or Layout(shape)
-        self._send(layout, batch, token_ids, plan)
+        self._send(layout, batch, token_ids, plans)
         (replay or partial(self._compute, compute, layout, runs))()
         return self.logits[: shape.num_logit_rows]
 
-    def _send(self, layout: Layout, batch: Batch, token_ids: Indices, plan: Plan) -> None:
-        packed = layout.pack(batch, token_ids, plan, self._spare_slot)
+    def _plan(self, batch: Batch, runs: list[list[Run]]) -> list[Plan]:
+        if len(batch.positions) == 1:
+            return [NO_PLAN] * len(self._paged)
+        return [
+            plan_attention(batch, paged.tile_sizes, [run.tokens for run in taken], paged.spec.window)
+            for paged, taken in zip(self._paged, runs, strict=True)
+        ]
+
+    def _send(self, layout: Layout, batch: Batch, token_ids: Indices, plans: list[Plan]) -> None:
+        packed = layout.pack(batch, token_ids, plans, self._spare_slot)
         self.upload(packed, self._packed[: len(packed)])
 
-    def _compute(self, compute: Callable[[], Tensor], layout: Layout, runs: list[Run]) -> None:
-        self._inputs, self._runs = layout.view(self._packed), runs
+    def _compute(self, compute: Callable[[], Tensor], layout: Layout, runs: list[list[Run]]) -> None:
+        self._inputs = layout.view(self._packed)
+        self._runs = runs
         self.logits[: layout.shape.num_logit_rows] = compute()
+
+    # The operations
 
     def embed(self, table: Matrix) -> Tensor:
         token_ids = self._inputs.token_ids
         hidden = token_ids.new_empty(len(token_ids), table.num_inputs, dtype=self.dtype)
         return weights.embed(table, token_ids, self.drawn, hidden)
 
-    def norm_project(self, hidden: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
-        return _project(hidden, Projection(matrix, norm.weight, norm.eps))
+    def norm(self, rows: Tensor, norm: Norm) -> Tensor:
+        return pointwise.norm(rows, norm)
 
-    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        inputs = self._inputs
-        kv = self.pool.layers[attention.kv_layer].flatten(2, 3)
-        rotations = self.rotations_of(attention.spec).keys
-        if len(qkv) == 1:
-            return self._paged.rotate_and_attend_one(qkv, attention, rotations, kv, inputs)
-        queries = rotation.rotate_and_store(qkv, attention, rotations, inputs, kv)
-        out = self._paged.attend(queries, kv, inputs)
-        for run in self._runs:
-            self._dense.attend(queries, kv, inputs.lists, run, out)
-        return out
+    def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
+        return _project(inputs, Projection(matrix))
+
+    def norm_project(self, hidden: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
+        return _project(hidden, Projection(matrix, norm))
 
     def project_add(self, inputs: Tensor, matrix: Matrix, residual: Tensor) -> Tensor:
         return _project(inputs, Projection(matrix, residual=residual))
 
     def norm_gate(self, hidden: Tensor, norm: Norm, gate_up: Matrix, activation: Activation) -> Tensor:
-        return _project(hidden, Projection(gate_up, norm.weight, norm.eps, is_gated=True))
+        return _project(hidden, Projection(gate_up, norm, activation))
+
+    def gate(self, gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
+        return pointwise.gate(gates, ups, activation)
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        inputs = self._inputs
+        kind = self._kind_index[attention.spec]
+        kv = self.pool.layers[attention.kv_layer].flatten(2, 3)
+        rotations = self.rotations_of(attention.spec)
+        if len(qkv) == 1:
+            return self._paged[kind].rotate_and_attend_one(qkv, attention, rotations, kv, inputs)
+        queries = rotation.rotate_and_store(qkv, attention, rotations, inputs, kv)
+        out = self._paged[kind].attend(queries, kv, inputs, inputs.plans[kind], attention.sinks)
+        for run in self._runs[kind]:
+            self._dense[kind].attend(queries, kv, inputs.lists, run, attention.sinks, out)
+        return out
+
+    def mix_experts(self, inputs: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        return mix(inputs, scores, experts, self._inputs.num_tokens)
+
+    def add(self, rows: Tensor, others: Tensor, factor: float) -> Tensor:
+        return pointwise.scale_add(others, factor, rows)
+
+    def scale(self, rows: Tensor, factor: float) -> Tensor:
+        return pointwise.scale_add(rows, factor)
+
+    def cap(self, logits: Tensor, limit: float) -> Tensor:
+        return pointwise.cap(logits, limit)
 
     def keep_logit_rows(self, rows: Tensor) -> Tensor:
         return rows if len(rows) == 1 else rows.index_select(0, self._inputs.logit_rows)
-
-    # `obstacle` turns away the models that need the rest.
-
-    def norm(self, rows: Tensor, norm: Norm) -> Tensor:
-        raise NotImplementedError
-
-    def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
-        raise NotImplementedError
-
-    def gate(self, gates: Tensor, ups: Tensor, activation: Activation) -> Tensor:
-        raise NotImplementedError
-
-    def mix_experts(self, inputs: Tensor, scores: Tensor, experts: Experts) -> Tensor:
-        raise NotImplementedError
-
-    def add(self, rows: Tensor, others: Tensor, factor: float) -> Tensor:
-        raise NotImplementedError
-
-    def scale(self, rows: Tensor, factor: float) -> Tensor:
-        raise NotImplementedError
-
-    def cap(self, logits: Tensor, limit: float) -> Tensor:
-        raise NotImplementedError
-
-
-def _is_like_llama(spec: ModelSpec) -> bool:
-    attention = spec.layers[0].attention
-    mlp = spec.layers[0].mlp
-    if mlp is None or attention.rope is None or attention.rope.llama_4_scaling_beta:
-        return False
-    names = ("num_heads", "num_kv_heads", "head_dim", "rope", "qk_norm", "qkv_bias", "output_bias")
-    layer = LayerSpec(
-        attention=AttentionSpec(**{name: getattr(attention, name) for name in names}),
-        mlp=MlpSpec(width=mlp.width, activation=SILU, bias=mlp.bias),
-    )
-    names_of_model = ("family", "vocab_size", "hidden_size", "max_context", "norm_eps", "tied_embeddings")
-    return spec == ModelSpec(
-        layers=(layer,) * len(spec.layers), **{name: getattr(spec, name) for name in names_of_model}
-    )
 
 
 def _project(inputs: Tensor, projection: Projection) -> Tensor:

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
-from preheat_model.backends.cuda.weights import in_groups, load_scales, load_stored, load_weights, padded_depth, widen
-from preheat_model.backends.operands import Matrix
+from preheat_model.backends.cuda.pointwise import activate
+from preheat_model.backends.cuda.weights import load_scales, load_stored, load_weights, padded_depth, sum_products
+from preheat_model.backends.operands import Matrix, Norm
+from preheat_model.spec import Activation
 
 MAX_TOKENS = 16
 MAX_INT8_TOKENS = 256
@@ -26,24 +28,19 @@ _MIN_PART_DEPTH = 3 * _PART_BLOCK_DEPTH  # with fewer rounds, the loads would no
 
 class Projection(NamedTuple):
     matrix: Matrix
-    norm: Tensor | None = None
-    eps: float = 0.0
-    is_gated: bool = False
+    norm: Norm | None = None
+    activation: Activation | None = None
+    """With one, the matrix has a gate's rows and then the up projection's."""
     residual: Tensor | None = None
 
 
 @triton.jit
-def gate(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
-    return gates * tl.sigmoid(gates) * ups
-
-
-@triton.jit
-def _own_rows(
-    block: tl.tensor, width: tl.constexpr, is_gated: tl.constexpr, block_rows: tl.constexpr
+def own_rows(
+    block: tl.tensor, width: tl.constexpr, activation: tl.constexpr, block_rows: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block's rows of the matrix, and which of them exist. Under a gate, its rows and the up rows alternate."""
     row = block * block_rows + tl.arange(0, block_rows)
-    if is_gated:
+    if activation is not None:
         live, row = row < 2 * width, row // 2 + row % 2 * width
     else:
         live = row < width
@@ -51,7 +48,7 @@ def _own_rows(
 
 
 @triton.jit
-def _finish(
+def finish(
     sums: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
@@ -60,15 +57,15 @@ def _finish(
     token: tl.tensor,
     num_tokens: tl.tensor,
     width: tl.constexpr,
-    is_gated: tl.constexpr,
+    activation: tl.constexpr,
 ) -> None:
     """`sums` is [tokens, the block's rows]."""
     if bias is not None:
-        row, live = _own_rows(block, width, is_gated, sums.shape[1])
+        row, live = own_rows(block, width, activation, sums.shape[1])
         sums += tl.load(bias + row, mask=live, other=0.0).to(tl.float32)[None, :]
-    if is_gated:
+    if activation is not None:
         gates, ups = tl.split(tl.reshape(sums, sums.shape[0], sums.shape[1] // 2, 2))
-        sums = gate(gates, ups)
+        sums = activate(gates, ups, activation)
     column = block * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     place, stored = token * width + column, (token < num_tokens) & (column < width)
     if residual is not None:
@@ -88,17 +85,16 @@ def _one_token_kernel(
     eps: float,
     width: tl.constexpr,
     depth: tl.constexpr,
-    is_gated: tl.constexpr,
+    activation: tl.constexpr,
     block_rows: tl.constexpr,
     block_depth: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
     """Whole rows of weights are in registers by the time that the input arrives."""
     let_next_start(overlaps)
-    row, live = _own_rows(tl.program_id(0), width, is_gated, block_rows)
+    row, live = own_rows(tl.program_id(0), width, activation, block_rows)
     weights = load_stored(weight, row, live, 0, depth, block_depth)
-    if scales is not None:
-        factors = load_scales(scales, row, live, 0, depth, block_depth)
+    factors = None if scales is None else load_scales(scales, row, live, 0, depth, block_depth)
     # In the weights' shape, so that all loads have one layout and no thread waits for another's.
     k = tl.broadcast_to(tl.arange(0, block_depth)[None, :], block_rows, block_depth)
     if norm is not None:
@@ -109,13 +105,10 @@ def _one_token_kernel(
     if norm is not None:  # every program repeats it, which costs less than a kernel of its own
         squares = tl.sum(x * x, 1)
         x *= gains.to(tl.float32)
-    terms = widen(weights) * x
-    if scales is not None:
-        terms = tl.sum(in_groups(terms), 2) * factors.to(tl.float32)
-    sums = tl.sum(terms, 1)
+    sums = sum_products(weights, factors, x)
     if norm is not None:
         sums *= tl.rsqrt(squares / depth + eps)
-    _finish(sums[None, :], bias, residual, out, tl.program_id(0), 0, 1, width, is_gated)
+    finish(sums[None, :], bias, residual, out, tl.program_id(0), 0, 1, width, activation)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -130,7 +123,7 @@ def _tokens_kernel(
     eps: float,
     width: tl.constexpr,
     depth: tl.constexpr,
-    is_gated: tl.constexpr,
+    activation: tl.constexpr,
     num_tokens: int,
     parts: tl.tensor,
     part_depth: tl.constexpr,
@@ -143,7 +136,7 @@ def _tokens_kernel(
     let_next_start(overlaps)
     # Programs that read the same weights are neighbours, so all but the first find them in the cache.
     token, block = (tl.program_id(0) * block_tokens + tl.arange(0, block_tokens))[:, None], tl.program_id(1)
-    row, live = _own_rows(block, width, is_gated, block_rows)
+    row, live = own_rows(block, width, activation, block_rows)
     base = 0 if parts is None else tl.program_id(2) * part_depth
     first = load_weights(weight, scales, row, live, base, depth, block_depth)
     wait_for_last(overlaps)
@@ -163,7 +156,7 @@ def _tokens_kernel(
     else:
         if norm is not None:
             sums *= tl.rsqrt(squares / depth + eps)[:, None]
-        _finish(sums, bias, residual, out, block, token, num_tokens, width, is_gated)
+        finish(sums, bias, residual, out, block, token, num_tokens, width, activation)
 
 
 @triton.jit
@@ -192,7 +185,7 @@ def _sum_parts_kernel(
     eps: float,
     width: tl.constexpr,
     depth: tl.constexpr,
-    is_gated: tl.constexpr,
+    activation: tl.constexpr,
     num_tokens: int,
     num_parts: tl.constexpr,
     block_tokens: tl.constexpr,
@@ -211,7 +204,7 @@ def _sum_parts_kernel(
         squares += tl.load(squares_at)
     if norm is not None:
         sums *= tl.rsqrt(squares / depth + eps)[:, None]
-    _finish(sums, bias, residual, out, block, tl.arange(0, block_tokens)[:, None], num_tokens, width, is_gated)
+    finish(sums, bias, residual, out, block, tl.arange(0, block_tokens)[:, None], num_tokens, width, activation)
 
 
 @triton.jit
@@ -233,19 +226,27 @@ def _accumulate(
     return tl.dot(x, tl.trans(weights.to(x.dtype)), sums, input_precision="ieee"), squares
 
 
+def rows_per_program(matrix: Matrix) -> int:
+    """For one token, whose programs each hold whole rows in their registers."""
+    return _BYTES_PER_PROGRAM // (padded_depth(matrix.num_inputs) * matrix.weight.itemsize)
+
+
 def can_project(inputs: Tensor, matrix: Matrix) -> bool:
     return len(inputs) <= (MAX_TOKENS if matrix.scales is None else MAX_INT8_TOKENS)
 
 
 def project(inputs: Tensor, projection: Projection) -> Tensor:
-    matrix, norm, eps, is_gated, residual = projection
-    (num_tokens, depth), num_rows = inputs.shape, len(matrix.weight)
-    out = inputs.new_empty(num_tokens, num_rows // (1 + is_gated))
+    matrix, _, activation, residual = projection
+    norm, eps = projection.norm or (None, 0.0)
+    num_tokens, depth = inputs.shape
+    num_rows = matrix.num_outputs
+    rows_per_output = 1 if activation is None else 2
+    out = inputs.new_empty(num_tokens, num_rows // rows_per_output)
     stored = (matrix.weight, matrix.bias, matrix.scales)
-    operands = (inputs, norm, *stored, residual, out, eps, out.shape[1], depth, is_gated)
+    operands = (inputs, norm, *stored, residual, out, eps, out.shape[1], depth, activation)
     if num_tokens == 1:
         block_depth = padded_depth(depth)
-        block_rows = max(1 + is_gated, _BYTES_PER_PROGRAM // (block_depth * matrix.weight.itemsize))
+        block_rows = max(rows_per_output, rows_per_program(matrix))
         gpu.launch(_one_token_kernel, (-(-num_rows // block_rows),), *operands, block_rows, block_depth, num_warps=8)
         return out
     block_tokens, block_rows, block_depth = (16, 64, 256) if num_tokens <= MAX_TOKENS else (64, 64, 128)
@@ -266,7 +267,7 @@ def project(inputs: Tensor, projection: Projection) -> Tensor:
     if parts is not None:
         gpu.launch(
             _sum_parts_kernel, (num_blocks,),
-            parts, norm, matrix.bias, residual, out, eps, out.shape[1], depth, is_gated,
+            parts, norm, matrix.bias, residual, out, eps, out.shape[1], depth, activation,
             num_tokens, num_parts, block_tokens, block_rows,
         )  # fmt: skip
     return out

@@ -3,9 +3,10 @@
 A tile is a run of tokens that attend to one range of keys. Neighbouring chunks that start with the same pages make
 one tile for that prefix, so it is read once for all of them. Long tiles are cut into pieces until the GPU is full.
 A token that is in several pieces gets a part from each, and its parts are merged by their log-sum-exp.
+Under a window, a tile has only the keys that one of its tokens sees.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -58,11 +59,16 @@ def max_parts(sizes: Sequence[TileSize]) -> int:
     return 1 + _MAX_SHARING_TOKENS * (_MAX_NESTING + 1) + from_cuts
 
 
-def plan_attention(batch: Batch, sizes: Sequence[TileSize], taken: Sequence[range] = ()) -> Plan:
+def plan_attention(
+    batch: Batch, sizes: Sequence[TileSize], taken: Sequence[range] = (), window: int | None = None
+) -> Plan:
     """`sizes` go from small to large. `taken` lists, in order, the runs of tokens that something else attends for."""
     small, large = sizes
     tiles: tuple[list[Tile], list[Tile]] = ([], [])
-    for tile in _tiles(batch, large.num_tokens, taken):
+    all_tiles = _tiles(batch, large.num_tokens, taken)
+    if window:
+        all_tiles = _within_window(all_tiles, batch.positions.tolist(), window)
+    for tile in all_tiles:
         tiles[tile[2] > small.num_tokens].append(tile)
     owners: list[int] = []
     pieces = tuple(_cut(some, size, owners) for some, size in zip(tiles, sizes, strict=True))
@@ -87,6 +93,13 @@ def _tiles(batch: Batch, max_tokens: int, taken: Sequence[range]) -> Iterator[Ti
                 count = min(max_tokens, run.stop - token)
                 stop = positions[chunk] + token - first + count
                 yield chunk * width, token, count, covered[chunk], stop, covered[chunk] > 0
+
+
+def _within_window(tiles: Iterable[Tile], positions: list[int], window: int) -> Iterator[Tile]:
+    for pages, first, num_tokens, start, stop, is_partial in tiles:
+        first_seen = min(positions[first : first + num_tokens]) + 1 - window
+        if first_seen < stop:
+            yield pages, first, num_tokens, max(start, first_seen), stop, is_partial
 
 
 def _without(tokens: range, taken: Sequence[range]) -> Iterator[range]:

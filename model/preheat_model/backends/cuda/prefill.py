@@ -16,8 +16,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from preheat_model.backends.cuda.attention import PagedAttention, load_kv
+from preheat_model.backends.cuda.attention import load_kv
 from preheat_model.backends.cuda.inputs import Layout, Shape
+from preheat_model.backends.cuda.paged import PagedAttention
 from preheat_model.backends.cuda.planning import plan_attention
 from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.errors import first_line
@@ -26,6 +27,7 @@ from preheat_model.spec import AttentionSpec
 logger = logging.getLogger(__name__)
 
 _GATHERED_KEYS = 32
+_MAX_HEAD_DIM = 256
 _MAX_DISAGREEMENT = 0.02  # bfloat16 alone gives about 0.003
 
 
@@ -69,6 +71,11 @@ class DenseAttention:
         self._square_seconds: dict[int, float] = {}
         self._strip_seconds = self._paged_seconds_per_score = 0.0
 
+    @property
+    def suits_layers(self) -> bool:
+        """Its squares and strips know no window, and cuDNN takes no wider heads."""
+        return self._spec.window is None and self._spec.head_dim <= _MAX_HEAD_DIM
+
     def choose_runs(self, batch: Batch) -> list[Run]:
         """The runs of tokens for which it saves time."""
         runs = []
@@ -93,7 +100,7 @@ class DenseAttention:
         strips = num_earlier * -(-count // self._strip) * self._strip_seconds
         return count * (start + count / 2) * self._paged_seconds_per_score - self._square_seconds[square] - strips
 
-    def attend(self, queries: Tensor, kv: Tensor, lists: Tensor, run: Run, out: Tensor) -> None:
+    def attend(self, queries: Tensor, kv: Tensor, lists: Tensor, run: Run, sinks: Tensor | None, out: Tensor) -> None:
         """Writes the run's rows of `out`."""
         count, offset = len(run.tokens), run.position % self._block
         rows, base = slice(run.tokens.start, run.tokens.stop), run.position - offset
@@ -101,7 +108,8 @@ class DenseAttention:
         own = self._gather(kv, lists, run.pages, range(base, run.position + count), run.square)
         means, lse = self.fused_attention(_padded(queries, offset, run.square), *own, is_causal=True)
         out.copy_(means[offset : offset + count])
-        strips = list(zip(*(each.split(self._strip) for each in (queries, out, lse[offset:][:count])), strict=True))
+        lse = lse[offset : offset + count]
+        strips = list(zip(*(each.split(self._strip) for each in (queries, out, lse)), strict=True))
         for start in range(0, base, self._block):
             earlier = self._gather(kv, lists, run.pages, range(start, start + self._block), self._block)
             for strip, merged, merged_lse in strips:
@@ -109,25 +117,33 @@ class DenseAttention:
                 means, part_lse = means[: len(strip)], part_lse[: len(strip)]
                 merged.lerp_(means, (part_lse - merged_lse).sigmoid_()[..., None].to(means.dtype))
                 merged_lse.copy_(torch.logaddexp(merged_lse, part_lse))
+        if sinks is not None:
+            out *= (lse - sinks).sigmoid_()[..., None]
 
     def measure(self, paged: PagedAttention, like: Tensor, max_context: int) -> None:
         """Plan each shape, and time it against the paged kernel, on random values of the type of `like`.
 
         If cuDNN does not take this model's heads on this GPU, or gives other results, it is never used.
         """
-        spec, squares = self._spec, [size for size in self.squares if size < max_context + self._strip]
+        if not self.suits_layers:
+            return
+        spec = self._spec
+        squares = [size for size in self.squares if size < max_context + self._strip]
         start, count = self._block * (max_context > self._block), squares[-1]
         queries = like.new_empty(count, spec.num_heads * spec.head_dim).normal_()
         kv = like.new_empty(2, spec.num_kv_heads, start + count, spec.head_dim).normal_()
         batch = Batch.of([Chunk(start, start + count, range(pages_for(start + count)))])
         plan, out = plan_attention(batch, paged.tile_sizes), torch.empty_like(queries)
-        layout = Layout(Shape.of(batch, plan))
-        inputs = layout.view(torch.from_numpy(layout.pack(batch, batch.positions, plan, 0)).to(like.device))
+        layout = Layout(Shape.of(batch, [plan]))
+        inputs = layout.view(torch.from_numpy(layout.pack(batch, batch.positions, [plan], 0)).to(like.device))
 
         def seconds_for(position: int, square: int) -> float:
             return self.time(
-                lambda: self.attend(queries, kv, inputs.lists, Run(range(square), position, 0, square), out)
+                lambda: self.attend(queries, kv, inputs.lists, Run(range(square), position, 0, square), None, out)
             )
+
+        def attend_paged() -> Tensor:
+            return paged.attend(queries, kv, inputs, inputs.plans[0], None)
 
         try:
             square_seconds = {square: seconds_for(0, square) for square in squares}
@@ -135,21 +151,21 @@ class DenseAttention:
         except RuntimeError as error:
             logger.info("Long prompts run without cuDNN, which refused them: %s", first_line(error))
             return
-        expected = paged.attend(queries, kv, inputs).float()
+        expected = attend_paged().float()
         if not (out - expected).norm() <= _MAX_DISAGREEMENT * expected.norm():
             logger.warning("Long prompts run without cuDNN, whose attention disagrees with the paged kernel's.")
             return
         self._square_seconds, self._strip_seconds = square_seconds, strips_seconds / (count // self._strip)
-        self._paged_seconds_per_score = (
-            self.time(lambda: paged.attend(queries, kv, inputs)) / count / (start + count / 2)
-        )
+        self._paged_seconds_per_score = self.time(attend_paged) / count / (start + count / 2)
 
     def fused_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, *, is_causal: bool
     ) -> tuple[Tensor, Tensor]:
         """All are [tokens, heads, dim]. Also gives the log-sum-exp, [tokens, heads], as the public call does not."""
         heads_first = (each[None].transpose(1, 2) for each in (queries, keys, values))
-        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, is_causal)
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            *heads_first, None, True, 0.0, is_causal, scale=self._spec.scale
+        )
         return out[0].transpose(0, 1), lse.view(-1, len(queries)).T
 
     def time(self, work: Callable[[], object]) -> float:

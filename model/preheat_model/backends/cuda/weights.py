@@ -43,6 +43,15 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sum_products(weights: tl.tensor, factors: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    """For each row of stored weights, which have their scales in `factors` if they are int8."""
+    terms = widen(weights) * inputs
+    if factors is not None:
+        terms = tl.sum(in_groups(terms), 2) * factors.to(tl.float32)
+    return tl.sum(terms, 1)
+
+
+@triton.jit
 def load_weights(
     weight: tl.tensor,
     scales: tl.tensor,
