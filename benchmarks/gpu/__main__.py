@@ -20,6 +20,8 @@ import psutil
 _ROOT = Path(__file__).parents[2]
 _SMALL_ROWS = "^0.6B"
 _LARGE_ROWS = "^8B"
+_MIXTURE_ROWS = "^30B"
+_FAMILY_TESTS = "tests/gpu/test_every_family.py"
 
 
 class Stage(NamedTuple):
@@ -39,14 +41,22 @@ def all_stages(options: argparse.Namespace, models: Path) -> list[Stage]:
         device = "cpu" if options.trial else "cuda"
         return ["-m", "preheat", "check", str(models / model), "--random-weights", "--device", device]
 
-    # Compiling for other cards needs no GPU, and a trial would spend its time in Triton's interpreter.
-    tests = ["tests/gpu/test_memory.py"] if options.trial else ["tests/gpu", "--ignore=tests/gpu/test_compiling.py"]
+    def pytest(*arguments: str) -> list[str]:
+        # A trial would spend its time in Triton's interpreter.
+        chosen = ["tests/gpu/test_memory.py"] if options.trial else arguments
+        return ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *chosen]
+
+    # Compiling for other cards needs no GPU, and each family has kernels of its own to compile.
+    tests = pytest("tests/gpu", "--ignore=tests/gpu/test_compiling.py", f"--ignore={_FAMILY_TESTS}")
     stages = [
         Stage("check 0.6B", check("qwen3-0.6b"), 0.45),
         Stage("rows 0.6B", measure("ours", _SMALL_ROWS, options.rows), 0.35),
-        Stage("tests", ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", *tests], 0.4),
+        Stage("tests", tests, 0.4),
         Stage("check 8B", check("qwen3-8b"), 0.3),
         Stage("rows 8B", measure("ours", _LARGE_ROWS, options.rows), 0.4),
+        Stage("check 30B", check("qwen3-30b-a3b"), 0.4),
+        Stage("rows 30B", measure("ours", _MIXTURE_ROWS, options.rows), 0.4),
+        Stage("families", pytest(_FAMILY_TESTS), 0.4),
         Stage("profile", measure("profile"), 0.2),
         Stage("transformers", measure("peer", options.rows), 0.4),
     ]

@@ -18,12 +18,18 @@ import uvloop
 from benchmarks.gpu import workloads
 from benchmarks.gpu.limits import Limits
 from benchmarks.gpu.peer import Peer
-from benchmarks.gpu.rows import LARGE, SMALL, Row, all_rows
+from benchmarks.gpu.rows import MODELS, SMALL, Row, all_rows
 from benchmarks.gpu.steps import print_profiles
 from benchmarks.servers import Server, preheat_command, running
 from benchmarks.workloads import Prompts
 
-_TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
+_TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "head_dim": 16,
+}
 
 
 def _report(name: str, measure: Callable[[], float | None], notes: list[str]) -> bool:
@@ -92,7 +98,7 @@ def main() -> None:
     device = torch.device("cpu" if options.trial else "cuda")
     shrink = 16 if options.trial else 1
     if options.stage == "models":
-        for name in (SMALL, LARGE):
+        for name in MODELS:
             workloads.checkpoint(options.data, name, options.models, _TINY if options.trial else {})
         return
     if options.stage == "profile":
@@ -103,7 +109,7 @@ def main() -> None:
     limits = Limits.measure(device, shrink)
     _free_memory()
     traffic = workloads.Traffic(Prompts(options.data / "prompts"), shrink)
-    configs = {name: workloads.read_config(options.models / name) for name in (SMALL, LARGE)}
+    configs = {name: workloads.read_config(options.models / name) for name in MODELS}
     rows = [row for row in all_rows(traffic, configs, limits) if all(each.search(row.name) for each in options.rows)]
     if options.stage == "ours":
         print(limits, flush=True)

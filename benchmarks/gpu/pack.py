@@ -20,7 +20,7 @@ _FOR_THE_TESTS = ("anthropic", "httpx", "hypothesis", "jsonschema", "openai", "p
 _LEFT_OUT = {"torch", "numpy", "tokenizers", "safetensors", "huggingface-hub", "numba"}
 _SOURCES = ("benchmarks", "tests/gpu", "tests/support")
 _FILES = ("pyproject.toml", "tests/__init__.py", "tests/conftest.py")
-_DATA = ("qwen3-0.6b", "qwen3-8b", "prompts")
+_DATA = ("qwen3-0.6b", "qwen3-8b", "qwen3-30b-a3b", "prompts")
 _GLIBC_MINORS = (17, 24, 26, 27, 28, 31, 34)
 
 _RUN = """#!/bin/sh

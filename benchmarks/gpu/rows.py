@@ -10,7 +10,10 @@ from benchmarks.gpu.workloads import QWEN3_SAMPLING, Request, Traffic
 from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT
 from preheat_model.spec import ModelSpec
 
-SMALL, LARGE = "qwen3-0.6b", "qwen3-8b"
+SMALL = "qwen3-0.6b"
+LARGE = "qwen3-8b"
+MIXTURE = "qwen3-30b-a3b"
+MODELS = (SMALL, LARGE, MIXTURE)
 
 
 class Setup(NamedTuple):
@@ -40,7 +43,8 @@ def all_rows(traffic: Traffic, models: dict[str, ModelSpec], limits: Limits) -> 
     def one_stream(name: str, setup: Setup, target: str, **sampling: float) -> Row:
         request, weight_size = traffic.one_stream(), INT8_BYTES_PER_WEIGHT if setup.flags else 2
         limit = request.max_tokens / limits.decode_seconds(models[setup.model], [request], [], weight_size)
-        peer = None if sampling or setup.flags else lambda peer: peer.stream_rate(request)
+        has_peer = not sampling and not setup.flags and setup.model != MIXTURE  # it would not fit beside the last one
+        peer = (lambda peer: peer.stream_rate(request)) if has_peer else None
         return Row(
             f"{name}, tokens/s", setup, lambda url: workloads.stream_rate(url, traffic, sampling), target, limit, peer
         )
@@ -91,6 +95,7 @@ def all_rows(traffic: Traffic, models: dict[str, ModelSpec], limits: Limits) -> 
             "8B, first token from RAM, ms", cramped, lambda url: workloads.from_ram_milliseconds(url, traffic),
             "a fifth of cold", 1000 * large_kv / limits.upload_rate,
         ),
+        one_stream("30B-A3B, one stream", Setup(MIXTURE), "350"),
     ]  # fmt: skip
 
 
