@@ -37,6 +37,8 @@ class _StreamingBackend(TorchBackend):
 
     def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
         """In float32 even between 16-bit operations, as a GPU's products are. A CPU is far slower in 16 bits."""
+        if matrix.bias is not None:
+            matrix = matrix._replace(bias=matrix.bias.float())
         return super().project(inputs.float(), matrix).to(self.dtype)
 
 
