@@ -39,7 +39,7 @@ class Checkpoint:
 
     @classmethod
     def fetch_any(cls, model: str, *, revision: str | None = None, with_weights: bool = False) -> "Checkpoint":
-        """Also one that cannot be served."""
+        """Like `fetch`, but it also opens a checkpoint that cannot be served."""
         return cls(_locate(HubRepository(model, revision), with_weights=with_weights))
 
     def read_text(self, name: str) -> str:

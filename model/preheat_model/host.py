@@ -19,7 +19,7 @@ _MEMORY_FILES = [
 
 
 def cache_folder() -> Path:
-    """For what can be made again, such as compiled kernels. It never holds users' data."""
+    """The folder for what can be made again, such as compiled kernels. It never holds users' data."""
     return platformdirs.user_cache_path("preheat")
 
 
@@ -51,7 +51,9 @@ def usable_cores() -> int:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's group and all above it, since any of them may set the limit."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))

@@ -17,7 +17,7 @@ _SMALL_FILES = [
 # A copy that another program or version downloaded may lack these, and is still of use without the hub.
 _RARE_FILES = ["chat_template.json", "additional_chat_templates/*.jinja"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-_SUBFOLDERS = ["tokenizer*/*", "model*/*"]  # a star also matches a slash
+_SUBFOLDERS = ["tokenizer*/*", "model*/*"]  # A star also matches a slash.
 
 _TIMEOUT_SECONDS = 30
 _TIMEOUT_SECONDS_WITH_COPY = 3
@@ -44,7 +44,7 @@ class HubRepository:
             timeout = _TIMEOUT_SECONDS_WITH_COPY if copy else _TIMEOUT_SECONDS
             HfApi().model_info(self.name, revision=self._revision, timeout=timeout)
             return self._snapshot(patterns + _RARE_FILES, is_offline=False)
-        except Exception as error:  # the hub's client raises HTTP, OS and validation errors with no common root
+        except Exception as error:  # The hub's client raises HTTP, OS and validation errors with no common root.
             if not copy:
                 raise LoadError(self._explain(error)) from None
             if not isinstance(error, OfflineModeIsEnabled):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from preheat_model.checkpoint import Checkpoint
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_MAX_ORDINARY_TOKENS = 256  # a tokenizer with more than these to spare belongs to another model
+_MAX_ORDINARY_TOKENS = 256  # A tokenizer with more spare tokens than this belongs to another model.
 
 
 class Definition(NamedTuple):
@@ -27,7 +27,7 @@ def read_definition(checkpoint: Checkpoint) -> Definition:
         definition = json.loads(text)
         dropped = _drop_tokens(definition, vocab_size)
     except (ValueError, LookupError, TypeError):
-        dropped = []  # the tokenizer's own reader says what is wrong with the file
+        dropped = []  # The tokenizer's own reader says what is wrong with the file.
     return Definition(json.dumps(definition) if dropped else text, dropped)
 
 

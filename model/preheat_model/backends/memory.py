@@ -30,7 +30,10 @@ class DeviceMemory:
         """On a GPU, less what a step was measured to need."""
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(self._device)[0] if self.is_dedicated else host.free_memory()
+        if self.is_dedicated:
+            free = torch.cuda.mem_get_info(self._device)[0]
+        else:
+            free = host.free_memory()
         return max(free - self._working_bytes, 0)
 
     def reserve_peak_of(self, largest_step: Callable[[], None]) -> None:

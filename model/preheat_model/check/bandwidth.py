@@ -18,6 +18,6 @@ def best_seconds(work: Callable[[], object], device: torch.device, repeats: int 
 
 
 def measure_read_rate(device: torch.device, num_bytes: int) -> float:
-    """In bytes a second. `num_bytes` should be several times the size of the device's caches."""
+    """Measure reads in bytes a second. `num_bytes` should be several times the size of the device's caches."""
     stored = torch.ones(num_bytes // 4, device=device)
     return stored.nbytes / best_seconds(stored.sum, device)

@@ -12,9 +12,9 @@ from preheat_model.sampling.params import Draw, SamplingParams
 from preheat_model.sampling.sampler import Sampler
 
 _NUM_CASES = 16
-_SPREAD = 8  # which leaves a few likely tokens, as a real model does
+_SPREAD = 8  # This leaves a few likely tokens, as a real model does.
 _NUM_ROUNDS = 2
-_MAX_DIFFERING_CASES = 1  # rounding may move a draw that falls on the edge between two tokens
+_MAX_DIFFERING_CASES = 1  # Rounding may move a draw that falls on the edge between two tokens.
 
 # No graph holds these, so they are launched operation by operation.
 _UNUSUAL_PARAMS = [

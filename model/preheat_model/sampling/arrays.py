@@ -20,7 +20,7 @@ Array: TypeAlias = Any
 ValueOf = Callable[[Draw], float | tuple[float, ...]]
 
 _COMB = 32
-_FIRST_RANKS = 512  # selecting them costs about the same as selecting a few
+_FIRST_RANKS = 512  # Selecting this many costs about the same as selecting a few.
 _SUM_BITS = 50
 
 
@@ -45,11 +45,11 @@ class DeviceArrays:
         return self._upload(array)
 
     def per_draw(self, draws: Sequence[Draw], value_of: ValueOf, dtype: type) -> Array:
-        """[draws, values]. A stage that learns of its draws in no other way can be recorded and replayed."""
+        """An array [draws, values] of the draws' settings. A stage that reads them only this way can be replayed."""
         return self.upload(tabulate(draws, value_of, dtype))
 
     def download(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
-        """Starts to copy them, and returns what waits for the copies."""
+        """Start copying the arrays to the host, and return a function that waits for the copies."""
         copies = [array.to("cpu", non_blocking=array.is_cuda, copy=True) for array in arrays]
         arrived = torch.cuda.current_stream().record_event() if arrays[0].is_cuda else None
 
@@ -60,16 +60,16 @@ class DeviceArrays:
 
         return wait
 
-    def teeth(self, width: int, count: int, like: Array) -> Array:
-        """So many columns, evenly spaced."""
+    def spaced_columns(self, width: int, count: int, like: Array) -> Array:
+        """The indices of `count` evenly spaced columns."""
         return self.xp.arange(0, width, width // count, device=like.device)
 
     def zeros(self, shape: tuple[int, ...], like: Array) -> Array:
-        """Of 32-bit integers."""
+        """An array of zeros, as 32-bit integers."""
         return self.xp.zeros(shape, dtype=self.xp.int32, device=like.device)
 
     def add_at(self, values: Array, places: Array, amounts: Array) -> None:
-        """`places` count through all rows. One that is named twice gets both amounts."""
+        """Add amounts at flat indices into `values`. An index that occurs twice gets both amounts."""
         values.view(-1).index_add_(0, places, amounts.to(values.dtype))
 
     def fill_at(self, row: Array, columns: Array, value: int) -> None:
@@ -101,16 +101,19 @@ class DeviceArrays:
         return values.amax(1, keepdim=True)
 
     def best_values(self, values: Array, count: int) -> Array:
-        """Sorted, the best first."""
+        """The `count` highest values of each row, in descending order."""
         return values.topk(count).values
 
     def best_columns(self, values: Array, count: int) -> Array:
-        """The best first. In a long row, they lie in the groups that have the best maxima."""
+        """The columns of the highest values, best first.
+
+        In a long row, they lie in the groups with the highest maxima.
+        """
         num_rows, width = values.shape
         if width % _COMB or width < 4 * count * _COMB:
             return self._rank(values, min(count, width))
         groups = self._rank(self.highest(values.reshape(num_rows, _COMB, -1))[:, 0], count)
-        columns = (groups[:, :, None] + self.teeth(width, _COMB, values)).reshape(num_rows, -1)
+        columns = (groups[:, :, None] + self.spaced_columns(width, _COMB, values)).reshape(num_rows, -1)
         return self.gather(columns, self._rank(self.gather(values, columns), count))
 
     def floor_at_mass(self, keys: Array, masses: Array, wanted: Array, count: int = _FIRST_RANKS) -> Array:
@@ -134,7 +137,7 @@ class DeviceArrays:
         return floor
 
     def running_sum(self, shares: Array) -> Array:
-        """In fixed point, because a float32 would stop growing in the long tail."""
+        """A cumulative sum in fixed point, because a float32 would stop growing in the long tail."""
         return self.whole_numbers(shares * 2.0**_SUM_BITS).cumsum(1)
 
     def pick(self, weights: Array, random_bits: Array) -> Array:
@@ -194,7 +197,7 @@ class HostArrays(DeviceArrays):
             return np.sort(values)[:, ::-1]
         if width % _COMB or width < 2 * count * _COMB:
             return np.sort(np.partition(values, -count)[:, -count:])[:, ::-1]
-        # So many groups have a value that reaches their bound. Few other values do, unless many are tied with it.
+        # Enough groups have a value that reaches this bound. Few other values do, unless many are tied with it.
         bounds = np.partition(values.reshape(num_rows, _COMB, -1).max(1), -count)[:, -count, None]
         best = bounds.repeat(count, axis=1)
         for row, bound, target in zip(values, bounds, best, strict=True):

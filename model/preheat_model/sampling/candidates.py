@@ -27,12 +27,12 @@ class Candidates:
         self.logits = logits
 
     def each(self, value_of: Callable[[Draw], float]) -> Array:
-        """[draws, 1]"""
+        """One value for each draw, as a column [draws, 1]."""
         return self.ops.per_draw(self.draws, value_of, np.float32)
 
     @property
     def logits(self) -> Array:
-        """Minus infinity for a token that was dropped."""
+        """A token that was dropped has a logit of minus infinity."""
         if self._logits_are_stale:
             self._logits = self.xp.where(self.weights == 0, -math.inf, self._logits)
             self._logits_are_stale = False
@@ -46,7 +46,7 @@ class Candidates:
 
     @property
     def weights(self) -> Array:
-        """In proportion to the probabilities."""
+        """Values that are proportional to the probabilities."""
         if self._weights is None:
             self._weights = self.ops.softmax(self._logits)
             self._sums_to_one = True
@@ -72,7 +72,8 @@ class Candidates:
         return (self.ops.highest(self.logits) - self.xp.log(self.best_probability)) - self.logits
 
     def entropy(self, surprises: Array) -> Array:
-        return total(self.probabilities * surprises.clip(max=1e30))  # a dropped token would give zero times infinity
+        # Without the clip, a dropped token would give zero times infinity.
+        return total(self.probabilities * surprises.clip(max=1e30))
 
     def keep(self, is_kept: Array) -> None:
         weights = self.weights

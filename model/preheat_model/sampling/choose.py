@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 def choose_sampler(backend: Backend) -> Sampler:
     if backend.name == "cuda":
-        from preheat_model.sampling.cuda import CudaSampler  # it imports Triton
+        from preheat_model.sampling.cuda import CudaSampler  # This imports Triton, which only CUDA has.
 
         return CudaSampler(cast("CudaBackend", backend))
-    return Sampler(
-        HostArrays() if backend.device.type == "cpu" else DeviceArrays(backend.upload), backend.max_logit_rows
-    )
+    if backend.device.type == "cpu":
+        return Sampler(HostArrays(), backend.max_logit_rows)
+    return Sampler(DeviceArrays(backend.upload), backend.max_logit_rows)

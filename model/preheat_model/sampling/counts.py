@@ -26,7 +26,7 @@ class TokenCounts:
     def __init__(self, ops: DeviceArrays, max_sequences: int) -> None:
         self._ops = ops
         self._max_sequences = max_sequences
-        self._slots = OrderedDict[Hashable, _Slot]()  # the least recently used first
+        self._slots = OrderedDict[Hashable, _Slot]()  # The least recently used comes first.
         self._table: Array = None  # [sequences, vocabulary]
         self._last_drawn = ops.upload(np.zeros(max_sequences, np.int64))
 
@@ -35,7 +35,7 @@ class TokenCounts:
         if self._table is None:
             self._table = self._ops.zeros((self._max_sequences, vocab_size), self._last_drawn)
         self._last_drawn[:] = last_drawn
-        # Those that have a slot claim it first, so that a newcomer takes none of theirs.
+        # Sequences that have a slot claim it first, so that a new sequence takes none of theirs.
         for draw in draws:
             if draw.sequence_key in self._slots:
                 self._slots.move_to_end(draw.sequence_key)
@@ -60,7 +60,7 @@ class TokenCounts:
         slots, pending_rows = ops.per_draw(draws, slot_and_pending_row, np.int64).T
         counts = self._table[slots]
         vocab_size = counts.shape[1]
-        row_starts = ops.teeth(len(draws) * vocab_size, len(draws), counts)
+        row_starts = ops.spaced_columns(len(draws) * vocab_size, len(draws), counts)
         ops.add_at(counts, row_starts + self._last_drawn[pending_rows], (pending_rows >= 0) * PER_OUTPUT)
         drafted = [row * vocab_size + token_id for row, draw in enumerate(draws) for token_id in draw.draft]
         if drafted:

@@ -16,7 +16,7 @@ def temperature(tokens: Candidates) -> None:
         xp = tokens.xp
         hottest = tokens.each(lambda draw: draw.params.temperature + draw.params.dynatemp_range)
         share = (tokens.entropy(tokens.surprises()) / xp.log(tokens.count().clip(min=2))).clip(1e-30, 1)
-        # Not `**`, which may round a number differently in another place of the batch.
+        # This avoids `**`, which may round a number differently in another place of the batch.
         divisor += (hottest - divisor) * xp.exp(xp.log(share) * tokens.each(lambda draw: draw.params.dynatemp_exponent))
     tokens.logits /= divisor
 
@@ -31,7 +31,7 @@ def quadratic(tokens: Candidates) -> None:
 
 
 def top_n_sigma(tokens: Candidates) -> None:
-    """The deviation is that of the tokens still in the running."""
+    """The standard deviation is taken over the tokens that earlier stages have kept."""
     xp = tokens.xp
     count = tokens.count()
     gaps = tokens.logits - tokens.ops.highest(tokens.logits)
@@ -48,7 +48,10 @@ def top_k(tokens: Candidates) -> None:
         tokens.shorten(shortlist)
     logits = tokens.logits
     width = tokens.logits.shape[1]
-    ranked = logits if shortlist else ops.best_values(logits, min(max(d.params.top_k for d in tokens.draws), width))
+    if shortlist:
+        ranked = logits
+    else:
+        ranked = ops.best_values(logits, min(max(d.params.top_k for d in tokens.draws), width))
     last = ops.per_draw(tokens.draws, lambda draw: min(draw.params.top_k, width) - 1, np.int64)
     tokens.logits = tokens.xp.where(logits < ops.gather(ranked, last), -math.inf, logits)
 
@@ -67,7 +70,7 @@ def typical_p(tokens: Candidates) -> None:
 
 
 def tfs(tokens: Candidates) -> None:
-    """Tail-free sampling cuts where the sorted probabilities have done that share of their bending."""
+    """Tail-free sampling cuts where the sorted probabilities' second derivative has reached this share of its total."""
     ops = tokens.ops
     probabilities = tokens.probabilities
     ranked = ops.best_values(probabilities, probabilities.shape[1])
@@ -105,7 +108,8 @@ def xtc(tokens: Candidates) -> None:
         return math.inf
 
     probabilities = tokens.probabilities
-    lifted = probabilities + (probabilities < tokens.each(threshold))  # adding one puts a token out of the way
+    # Adding one keeps a token from being the minimum.
+    lifted = probabilities + (probabilities < tokens.each(threshold))
     tokens.keep(probabilities <= tokens.xp.amin(lifted, axis=1, keepdims=True))
 
 

@@ -16,7 +16,7 @@ from preheat_model.vocabulary import read_definition
 Mask = NDArray[np.uint8]
 """One bit for each token, the lowest bit first."""
 
-_MAX_FORCED_BYTES = 4096  # every mask tokenizes all the text that must follow, and everyone's step waits for that
+_MAX_FORCED_BYTES = 4096  # Every mask tokenizes all the text that must follow, and the whole step waits for that.
 
 
 class Matcher:
@@ -27,7 +27,8 @@ class Matcher:
         self._vocabulary = vocabulary
         self._stop_token_ids = stop_token_ids
         self._consumed = array("i")
-        self._refusals: list[GrammarError] = []  # shared with its copies, so that only one of them has to find out
+        # Copies share this list, so that only one of them has to meet a refusal.
+        self._refusals: list[GrammarError] = []
 
     def copy(self) -> "Matcher":
         twin = copy.copy(self)
@@ -48,7 +49,7 @@ class Matcher:
         if self._forces_too_much():
             return np.full(num_bytes, 0xFF, np.uint8)
         mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8, num_bytes)
-        if self._matcher.is_accepting():  # llguidance knows only one of the tokens that end a reply
+        if self._matcher.is_accepting():  # Only one of the tokens that end a reply is known to llguidance.
             for token_id in self._stop_token_ids:
                 mask[token_id >> 3] |= 1 << (token_id & 7)
         elif np.count_nonzero(mask) == 1:
@@ -93,7 +94,7 @@ class GrammarCompiler:
         try:
             ending = min(checkpoint.stop_token_ids(), default=None)
             self._vocabulary = llguidance.LLTokenizer(read_definition(checkpoint).text, vocab_size, ending)
-        except (ValueError, PreheatError) as error:  # all else still works
+        except (ValueError, PreheatError) as error:  # Requests without a grammar still work.
             self._obstacle = f"this model's tokenizer does not work with grammars ({first_line(error)})"
 
     def compile(self, grammar: str, stop_token_ids: Collection[int]) -> Matcher:

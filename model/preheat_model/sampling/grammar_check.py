@@ -11,7 +11,7 @@ from preheat_model.errors import GrammarError
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 _SAFE_DEPTH = 1000
-_TRIAL_STACK_BYTES = 4 << 20  # half of what a thread usually has, so that a grammar that passes is safe anywhere
+_TRIAL_STACK_BYTES = 4 << 20  # This is half of a thread's usual stack, so that a grammar that passes is safe anywhere.
 _TRIAL_SECONDS = 20
 
 
@@ -21,7 +21,10 @@ def check_grammar(grammar: str) -> None:
     That would kill the server, so a grammar that might be so deep is tried in a process of its own.
     """
     greatest_depth = sum(map(grammar.count, ("\n", "(", "[", "$ref"))) + len(grammar) // 100
-    problem = _problem(grammar) if greatest_depth <= _SAFE_DEPTH else _problem_in_trial(grammar)
+    if greatest_depth <= _SAFE_DEPTH:
+        problem = _problem(grammar)
+    else:
+        problem = _problem_in_trial(grammar)
     if problem:
         raise GrammarError(problem)
 

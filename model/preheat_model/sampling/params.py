@@ -35,7 +35,7 @@ class Dry(NamedTuple):
     allowed_length: int = 2
     breaker_ids: frozenset[int] = frozenset()
     window: int = 0
-    """The last so many tokens. Zero means all."""
+    """How many of the latest tokens are searched. Zero means all."""
     max_length: int = 12
     max_occurrences: int = 8
     early_exit_length: int = 8
@@ -106,7 +106,8 @@ class SamplingParams:
             while stages and stages[-1] not in _MAY_DEMOTE_THE_BEST:
                 stages.pop()
         shortlist = None
-        if "top_k" in stages and PENALTY_STAGES.isdisjoint(stages[stages.index("top_k") :]):  # they go by token id
+        # Penalties index the logits by token id, so they cannot run on a shortlist.
+        if "top_k" in stages and PENALTY_STAGES.isdisjoint(stages[stages.index("top_k") :]):
             shortlist = next((size for size in _SHORTLISTS if size >= self.top_k + _ROOM_FOR_TIES), None)
         return Plan(tuple(stages), bool(ends), shortlist)
 
@@ -130,7 +131,8 @@ class SamplingParams:
             "epsilon_cutoff": self.epsilon_cutoff,
             "typical_p": self.typical_p < 1,
             "quadratic": self.smoothing_factor,
-            "xtc": self.xtc_probability and self.xtc_threshold <= 0.5,  # two tokens must be able to reach it
+            # Two tokens must be able to reach the threshold.
+            "xtc": self.xtc_probability and self.xtc_threshold <= 0.5,
             "mirostat": self.mirostat_tau is not None,
         }
 
@@ -150,7 +152,7 @@ class Draw(NamedTuple):
     excess_surprise: float = 0.0
     """For Mirostat: the sum over the earlier draws of their surprise less its target, in bits."""
     sequence_key: Hashable = None
-    """The same in all draws of one sequence, which spares counting its tokens anew for each."""
+    """This is the same in all draws of one sequence, so that its tokens need not be counted again for each."""
     num_drafted: int = 0
     """How many of the tokens before `position` are a draft, which may yet be rejected."""
     pending_row: int | None = None
@@ -185,7 +187,7 @@ class Logprobs(NamedTuple):
     drawn: float
     top: list[tuple[int, float]]
     chances: Sequence[float] = ()
-    """If asked for: the chance that each of `top` had of being drawn, after all of those."""
+    """If asked for, the chance that each token of `top` had of being drawn, after all sampling stages."""
 
 
 class Sample(NamedTuple):

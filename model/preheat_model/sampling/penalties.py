@@ -11,7 +11,7 @@ from preheat_model.sampling.counts import PER_OUTPUT
 from preheat_model.sampling.grammar import Mask
 from preheat_model.sampling.params import Draw, Dry
 
-_LARGEST = 1e30  # leaves room for a division by the lowest temperature
+_LARGEST = 1e30  # This leaves room for a division by the lowest temperature.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _OFFSETS_BY_OCTET = np.where(_BITS, 0, -np.inf).astype(np.float32)  # [256, 8]
 

@@ -28,7 +28,7 @@ from preheat_model.sampling.params import (
 )
 
 _GROUP = 64
-_MAX_ROWS_AT_ONCE = 64  # some stages hold many copies of their rows
+_MAX_ROWS_AT_ONCE = 64  # Some stages hold many copies of their rows.
 _STAGES: dict[str, Callable[[Candidates], None]] = {
     stage: getattr(penalties if stage in PENALTY_STAGES else filters, stage) for stage in DEFAULT_ORDER
 }
@@ -38,11 +38,11 @@ class Group(NamedTuple):
     """Draws that are computed together."""
 
     plan: Plan | None
-    """None for forced tokens."""
+    """It is None for forced tokens."""
     rows: list[int]
     draws: list[Draw]
     masks: Mapping[int, Mask]
-    """By row."""
+    """Each row's mask, where it has one."""
 
 
 class Samples:
@@ -85,17 +85,20 @@ class _Scores:
         self._ops = ops
         self._places = _places_of(self._rows, ops)
         self._logprobs = ops.log_softmax(logits[self._places])
-        self._top_ids = ops.best_columns(self._logprobs, MAX_TOP_LOGPROBS)  # always as many, so that ties fall alike
+        # The count is always the same, so that ties are broken alike in every batch.
+        self._top_ids = ops.best_columns(self._logprobs, MAX_TOP_LOGPROBS)
         self._top = ops.gather(self._logprobs, self._top_ids)
         self._chances = ops.xp.zeros_like(self._top)
 
     def note_chances(self, rows: list[int], tokens: Candidates, certain_ids: Array) -> None:
         for index, (row, draw) in enumerate(zip(rows, tokens.draws, strict=True)):
             if draw.params.reports_chances and row in self._rows:
-                top_ids = self._top_ids[place := self._rows.index(row)]
-                self._chances[place] = (
-                    top_ids == certain_ids[row] if certain_ids is not None else tokens.chances_of(index, top_ids)
-                )
+                place = self._rows.index(row)
+                top_ids = self._top_ids[place]
+                if certain_ids is not None:
+                    self._chances[place] = top_ids == certain_ids[row]
+                else:
+                    self._chances[place] = tokens.chances_of(index, top_ids)
 
     def figures(self, token_ids: Array) -> list[Array]:
         drawn = self._ops.gather(self._logprobs, token_ids[self._places][:, None])[:, 0]
@@ -115,7 +118,7 @@ class Sampler:
         self.drawn = torch.as_tensor(self._token_ids)
         """The tokens of the last call, by row, where they can feed the next step unread."""
 
-    @np.errstate(all="ignore")  # infinities are meant, and a NaN is reported through the peak
+    @np.errstate(all="ignore")  # Infinities are intended, and a NaN is reported through the peak.
     def sample(self, tensor: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask] = {}) -> Samples:
         """The logits are [draws, vocabulary] in float32, and are overwritten. `masks` has the rows under a grammar."""
         ops = self._ops
@@ -163,7 +166,11 @@ class Sampler:
             return tokens
         run_stages(tokens, plan, [group.masks.get(row) for row in group.rows])
         columns = tokens.logits.argmax(1)[:, None] if plan.is_greedy else _draw(tokens)
-        self._token_ids[places] = (columns if tokens.token_ids is None else ops.gather(tokens.token_ids, columns))[:, 0]
+        if tokens.token_ids is None:
+            drawn_ids = columns
+        else:
+            drawn_ids = ops.gather(tokens.token_ids, columns)
+        self._token_ids[places] = drawn_ids[:, 0]
         if "mirostat" in plan.stages:
             self._chances[places] = ops.gather(tokens.probabilities, columns)[:, 0]
         return tokens
@@ -198,7 +205,7 @@ def _places_of(rows: list[int], ops: DeviceArrays) -> Array | slice:
 
 
 def _draw(tokens: Candidates) -> Array:
-    """A group of tokens first, then a token in it, which spares a running sum over the whole vocabulary."""
+    """Draw a group of tokens and then a token in it, which avoids a running sum over the whole vocabulary."""
     ops = tokens.ops
     weights = tokens.weights
     random_bits = ops.per_draw(tokens.draws, Draw.random_bits, np.int64)
@@ -207,5 +214,5 @@ def _draw(tokens: Candidates) -> Array:
     if group_size == 1:
         return ops.pick(weights, random_bits[:, :1])
     group = ops.pick(weights.reshape(num_rows, group_size, -1).sum(1), random_bits[:, :1])
-    members = group + ops.teeth(width, group_size, weights)
+    members = group + ops.spaced_columns(width, group_size, weights)
     return ops.gather(members, ops.pick(ops.gather(weights, members), random_bits[:, 1:]))

@@ -17,7 +17,7 @@ class Completions(NamedTuple):
 
     by_beginning: Mapping[bytes, Sequence[TokenIds]]
     longest: int
-    """Of the beginnings, in bytes."""
+    """The length of the longest beginning, in bytes."""
     ignores_case: bool
     needs_word_start: bool
 
@@ -39,7 +39,7 @@ def is_inside_word(text: bytes, place: int) -> bool:
 @dataclass(frozen=True, eq=False)
 class TokenFilter:
     allowed: Mask
-    """At any position."""
+    """The tokens that are allowed at any position."""
     completions: Sequence[Completions] = ()
     spelled: bytes = b""
     """With `ends`, the tokenizer's `vocabulary`. Only phrases need it."""
@@ -53,7 +53,8 @@ class TokenFilter:
         """The output is `history[start:position]`."""
         if not self.completions:
             return self.allowed
-        reach = 1 + max(each.longest for each in self.completions)  # in tokens, since each has at least one byte
+        # This many tokens are enough, since each has at least one byte.
+        reach = 1 + max(each.longest for each in self.completions)
         text = b"".join(map(self._spell, history[max(position - reach, start) : position]))
         if not (banned := [token_ids for each in self.completions for token_ids in each.after(text)]):
             return self.allowed
@@ -75,5 +76,5 @@ def narrowed(mask: Mask, other: Mask) -> Mask:
 
 
 def as_mask(is_allowed: NDArray[np.bool_]) -> Mask:
-    """In whole words of 32 bits, as a grammar's mask is."""
+    """Pack the flags into whole words of 32 bits, like a grammar's mask."""
     return np.packbits(np.pad(is_allowed, (0, -len(is_allowed) % 32)), bitorder="little")

@@ -17,8 +17,8 @@ Floats = NDArray[np.float32]
 _INPUT_NAMES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 _OUTPUT_NAME = "lm_head.weight"
 _BLOCK_ROWS = 2048
-_NEVER_IN_TEXT = frozenset(bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100)))  # not in UTF-8
-_HARDLY_IN_TEXT = frozenset(bytes([byte]) for byte in (*range(1, 7), *range(14, 27)))  # control characters
+_NEVER_IN_TEXT = frozenset(bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100)))  # These never occur in UTF-8.
+_HARDLY_IN_TEXT = frozenset(bytes([byte]) for byte in (*range(1, 7), *range(14, 27)))  # These are control characters.
 
 
 class Likeness(NamedTuple):
@@ -33,7 +33,10 @@ class EmbeddingTable:
             files = {name: file for file in checkpoint.weight_files() for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise LoadError(f"Cannot read the model's weights: {first_line(error)}") from None
-        endings = (_OUTPUT_NAME, *_INPUT_NAMES) if for_output else (*_INPUT_NAMES, _OUTPUT_NAME)
+        if for_output:
+            endings = (_OUTPUT_NAME, *_INPUT_NAMES)
+        else:
+            endings = (*_INPUT_NAMES, _OUTPUT_NAME)
         if not (name := next((name for ending in endings for name in files if name.endswith(ending)), None)):
             raise LoadError("The checkpoint has no embedding table under a name that is known.")
         self._file = files[name]
@@ -64,7 +67,7 @@ class EmbeddingTable:
 
         def cosines(rows: Floats) -> Floats:
             rows -= origin
-            # `einsum`, because BLAS would start threads on the kernels' cores.
+            # This uses `einsum`, because BLAS would start threads on the kernels' cores.
             lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(1e-30)
             return np.nan_to_num(np.einsum("ij,j->i", rows, direction) / lengths)  # type: ignore[no-any-return]
 
@@ -75,7 +78,8 @@ class EmbeddingTable:
         return np.concatenate([compute(self._rows(start, min(start + _BLOCK_ROWS, self.num_rows))) for start in starts])
 
     def _rows(self, start: int, stop: int) -> Floats:
-        with safe_open(self._file, "numpy") as tensors:  # mapped anew, so that what was read leaves our memory
+        # The file is mapped again each time, so that what was read leaves our memory.
+        with safe_open(self._file, "numpy") as tensors:
             return np.array(tensors.get_slice(self._name)[start:stop], np.float32)
 
 

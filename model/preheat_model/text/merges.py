@@ -20,7 +20,7 @@ class Merge(NamedTuple):
 
 
 def rules_of(definition: str) -> list[Pair]:
-    """From a tokenizer.json."""
+    """The merge rules in a tokenizer.json."""
     model = json.loads(definition)["model"]
     if "merges" not in model:
         raise LoadError("This tokenizer has no merges to show: it does not use byte-pair encoding.")

@@ -5,7 +5,7 @@ from itertools import takewhile
 from preheat_model.text.template import Message
 from preheat_model.text.traced import join
 
-_BLANK = " "  # some templates refuse a turn that is empty
+_BLANK = " "  # Some templates refuse a turn that is empty.
 
 
 def merge_leading_system(messages: list[Message]) -> list[Message]:

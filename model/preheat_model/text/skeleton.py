@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from preheat_model.errors import TemplateError
 from preheat_model.text.template import Message, Tool
 
-_PREFIX = "73518264"  # digits come through every filter that changes case or escapes text
+_PREFIX = "73518264"  # Digits come through every filter that changes case or escapes text.
 _NUMBER = re.compile(_PREFIX + r"\d{7}")
 _ORDERED = ("a system message", "a user message")
 

@@ -14,7 +14,7 @@ from preheat_model.text.tokenizer import Encoded, Tokenizer
 SLICE_CHARACTERS = 1 << 16
 _RUN_OVERHEAD = 32  # What a run costs the library, in characters.
 _OVERLAP = 2048
-_AGREEMENT = 256  # So many characters on each side of a joint.
+_AGREEMENT = 256  # Two slices must agree on this many characters on each side of a joint.
 _MAX_SHIFT = 64
 
 Run = tuple[str, bool]

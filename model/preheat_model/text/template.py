@@ -30,7 +30,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class ChatTemplate:
-    """Of templates with names, `tool_use` serves the requests that have tools, and `default` the others."""
+    """Where templates have names, `tool_use` serves the requests that have tools, and `default` the others."""
 
     def __init__(self, source: str | Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
         by_name = {"default": source} if isinstance(source, str) else source
@@ -66,7 +66,7 @@ class ChatTemplate:
             except TypeError:
                 # A template that was written for tool use may loop over the tools without asking if there are any.
                 text = template.render(context | {"tools": tools})
-        except Exception as error:  # a template is a program, and may fail in any way
+        except Exception as error:  # A template is a program, and may fail in any way.
             raise TemplateError(f"The model's chat template refused the messages: {first_line(error)}") from None
         assert isinstance(text, traced.Traced)
         return text
@@ -96,7 +96,7 @@ class _Environment(ImmutableSandboxedEnvironment):
     concat = staticmethod(traced.concat)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The sandbox would come to the same for `message.role`, but by way of an exception."""
+        """A shortcut for `message.role`. The sandbox would give the same, but only after catching an exception."""
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)

@@ -39,7 +39,10 @@ def _parse_file(text: str) -> dict[str, str]:
         document = json.loads(text)
     except ValueError as error:
         raise LoadError(f"The chat template's file is not valid JSON: {error}.") from None
-    stored = document.get("chat_template", document) if isinstance(document, dict) else document
+    if isinstance(document, dict):
+        stored = document.get("chat_template", document)
+    else:
+        stored = document
     return _by_name(stored, "The chat template's file")
 
 

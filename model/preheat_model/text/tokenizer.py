@@ -16,7 +16,7 @@ from preheat_model.errors import LoadError, first_line
 from preheat_model.vocabulary import BYTE_TOKEN, read_definition
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
-_MARKUP = re.compile(r"<.+>|\[.+\]")  # other added tokens, such as runs of spaces, are ordinary vocabulary
+_MARKUP = re.compile(r"<.+>|\[.+\]")  # Other added tokens, such as runs of spaces, are ordinary vocabulary.
 
 
 class Control(NamedTuple):
@@ -39,7 +39,7 @@ class Tokenizer:
         self.dropped_tokens = definition.dropped_tokens
         try:
             self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(definition.text)
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise LoadError(f"Cannot read the model's tokenizer.json: {first_line(error)}") from None
         config = checkpoint.read_json("special_tokens_map.json", required=False)
         config |= checkpoint.read_json("tokenizer_config.json", required=False)
@@ -99,7 +99,7 @@ class Tokenizer:
         return None
 
     def name_of(self, token_id: int) -> str:
-        """As the vocabulary writes it, such as `Ġthe`."""
+        """The token as the vocabulary writes it, such as `Ġthe`."""
         return self._tokenizer.id_to_token(token_id) or ""
 
     def spell(self, token_ids: Iterable[int]) -> bytes:
@@ -140,7 +140,7 @@ class Tokenizer:
         return b"".join(tokens), np.cumsum(list(map(len, tokens)))
 
     def _token_bytes(self, token_id: int) -> bytes:
-        """Empty for the ids that pad a model's vocabulary."""
+        """The ids that only pad a model's vocabulary have no bytes."""
         if token_id in self._added_text or token_id >= self.size:
             return self._added_text.get(token_id, "").encode()
         return self.bytes_of_name(self.name_of(token_id))

@@ -31,7 +31,7 @@ def train(algorithm: Algorithm, lines: Iterable[str], vocab_size: int, *, shows_
     special = list(_NAMED_TOKENS[algorithm].values())
     options: dict[str, Any] = {"vocab_size": vocab_size, "special_tokens": special, "show_progress": shows_progress}
     trainer: trainers.Trainer
-    if algorithm == "bpe":  # on bytes, so that no text is unknown
+    if algorithm == "bpe":  # BPE works on bytes, so that no text is unknown.
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
@@ -49,13 +49,13 @@ def train(algorithm: Algorithm, lines: Iterable[str], vocab_size: int, *, shows_
         trainer = trainers.UnigramTrainer(unk_token=special[0], **options)
     try:
         tokenizer.train_from_iterator(lines, trainer)
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # The library raises nothing narrower.
         raise PreheatError(f"Training failed: {first_line(error)}") from None
     return tokenizer
 
 
 def save(tokenizer: Tokenizer, algorithm: Algorithm, folder: Path) -> None:
-    """With the algorithm's own files too, such as vocab.json and merges.txt."""
+    """Write the tokenizer, along with the algorithm's own files, such as vocab.json and merges.txt."""
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **_NAMED_TOKENS[algorithm]}
     try:
         folder.mkdir(parents=True, exist_ok=True)

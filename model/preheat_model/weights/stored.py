@@ -68,7 +68,10 @@ class StoredWeights:
     def _locate(self, role: Role) -> tuple[Source, list[str]]:
         if role.name == "head":
             return Source(()), [self._head_name]
-        prefix = self._prefix if role.layer is None else f"{self._prefix}layers.{role.layer}."
+        if role.layer is None:
+            prefix = self._prefix
+        else:
+            prefix = f"{self._prefix}layers.{role.layer}."
         sources = self._sources[role.name]
         choices = [
             (

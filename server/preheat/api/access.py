@@ -47,7 +47,8 @@ class AccessControl:
             try:
                 is_for_metrics = scope["path"] == "/metrics"
                 scope["preheat.key"] = key = await self._identify(Headers(scope=scope), is_for_metrics)
-                if key.role not in ("admin", "metrics" if is_for_metrics else "user"):
+                needed_role = "metrics" if is_for_metrics else "user"
+                if key.role not in ("admin", needed_role):
                     raise ForbiddenError(f"A key with the role {key.role!r} may not use this route.", code="wrong_role")
             except RequestError as error:
                 return await error_response(error, scope)(scope, receive, send)

@@ -41,7 +41,10 @@ class Part(Markable):
             return text
         # An agent sends its tool results again with every turn, so a refusal would end the conversation for good.
         if role == "tool":
-            kind = "An image" if any(word in self.type for word in _PICTURES) else "An attachment"
+            if any(word in self.type for word in _PICTURES):
+                kind = "An image"
+            else:
+                kind = "An attachment"
             return f"[{kind} was left out: this model reads only text.]"
         raise invalid(location, f"this model reads only text, and cannot take a part of type {self.type[:40]!r}")
 

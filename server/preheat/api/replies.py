@@ -91,11 +91,15 @@ class BlockReply(Reply):
             if block not in self._opened[-1:]:
                 events += self._close_last() + self.open_block(len(self._opened), block)
                 self._opened.append(block)
-            tokens, self._unsent_logprobs = (
-                (self._unsent_logprobs, []) if block.kind == "text" else ([], self._unsent_logprobs)
-            )
-            events += self.extend_block(len(self._opened) - 1, block, text, tokens) if text else []
-        return events + self._close_last() if delta.ending else events
+            tokens = []
+            if block.kind == "text":
+                tokens = self._unsent_logprobs
+                self._unsent_logprobs = []
+            if text:
+                events += self.extend_block(len(self._opened) - 1, block, text, tokens)
+        if delta.ending:
+            events += self._close_last()
+        return events
 
     def _close_last(self) -> list[Json]:
         if self._opened:

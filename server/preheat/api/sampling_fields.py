@@ -46,9 +46,14 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_stages(names: Any) -> Any:
+    if isinstance(names, str):
+        names = names.split(";")
+    elif not isinstance(names, list):
+        names = [names]
     stages: list[Stage] = []
-    for name in names.split(";") if isinstance(names, str) else names if isinstance(names, list) else [names]:
-        name = name.strip().lower().replace("-", "_") if isinstance(name, str) else name
+    for name in names:
+        if isinstance(name, str):
+            name = name.strip().lower().replace("-", "_")
         meant = [stage for stage, spellings in _SPELLINGS.items() if name == stage or name in spellings]
         if not meant and name not in _ABSENT_STAGES:
             raise ValueError(f"there is no sampler {str(name)[:40]!r}. They are: {', '.join(DEFAULT_ORDER)}")
@@ -207,7 +212,10 @@ class SamplingFields(WireModel):
         return {}
 
     def _order(self) -> tuple[Stage, ...]:
-        listed = self.samplers if self.samplers is not None else self.sampler_priority or []
+        if self.samplers is not None:
+            listed = self.samplers
+        else:
+            listed = self.sampler_priority or []
         turned_off = _LLAMA_CPP_STAGES if self.samplers is not None else ()
         others = [stage for stage in DEFAULT_ORDER if stage not in listed and stage not in turned_off]
         order = [stage for stage in others if stage in PENALTY_STAGES] + listed

@@ -81,7 +81,10 @@ def token_routes(gateway: Gateway) -> APIRouter:
         def work(data: bytes) -> Json:
             body = parse_body(data, TokenizeBody)
             token_ids = _render(model, body.neutral(key_of(request).tenant), MAX_COUNTED_TOKENS).token_ids
-            tokens = lazy_map(partial(_piece, model), token_ids) if body.with_pieces else token_ids.tolist()
+            if body.with_pieces:
+                tokens = lazy_map(partial(_piece, model), token_ids)
+            else:
+                tokens = token_ids.tolist()
             names = lazy_map(model.tokenizer.name_of, token_ids) if body.return_token_strs else None
             return {"tokens": tokens, "count": len(token_ids), "max_model_len": max_context, "token_strs": names}
 

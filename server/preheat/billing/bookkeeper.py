@@ -110,10 +110,9 @@ class Bookkeeper:
                 task.done.set_result(None)
 
     def _write(self, batch: list[_Task]) -> list[Grant | None]:
-        dead = (
-            self._liveness.dead_server_ids() if time.monotonic() > self._maintained_at + _MAINTENANCE_SECONDS else None
-        )
-        needs_maintenance = dead is not None and bool(dead or self._has_reserved)
+        is_due = time.monotonic() > self._maintained_at + _MAINTENANCE_SECONDS
+        dead = self._liveness.dead_server_ids() if is_due else []
+        needs_maintenance = is_due and bool(dead or self._has_reserved)
         if not (batch or needs_maintenance):
             return []
         works = [task.work for task in batch]
@@ -122,14 +121,14 @@ class Bookkeeper:
             self._liveness.acquire()
         with self.database.transaction(writes="ledger") as connection:
             if needs_maintenance:
-                ledger.maintain_reservations(connection, server_id, dead or ())
+                ledger.maintain_reservations(connection, server_id, dead)
             grants = [
                 ledger.reserve(connection, work, server_id) if isinstance(work, ReservationRequest) else None
                 for work in works
             ]
             ledger.record(connection, [work for work in works if isinstance(work, Entry)])
             ledger.release(connection, [work for work in works if isinstance(work, str)])
-        if dead is not None:
+        if is_due:
             self._liveness.forget(dead)
             self._maintained_at = time.monotonic()
         return grants

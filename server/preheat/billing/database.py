@@ -29,7 +29,10 @@ class Database:
         self.data_dir = data_dir
         self.file = data_dir / "preheat.sqlite"
         self.is_remote = bool(url)
-        self._url = _postgres_url(url) if url else sa.URL.create("sqlite", database=str(self.file))
+        if url:
+            self._url = _postgres_url(url)
+        else:
+            self._url = sa.URL.create("sqlite", database=str(self.file))
         self._engine: sa.Engine | None = None
         self._checkpointer: Checkpointer | None = None
         self._opening = Lock()

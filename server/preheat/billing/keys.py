@@ -71,7 +71,10 @@ class KeyRing:
         secret = new_secret()
         with self._database.transaction(writes="keys") as connection:
             if taken := read_key(connection, key.name):
-                reason = "was revoked, and keeps its name in the ledger" if taken.revoked_at else "exists already"
+                if taken.revoked_at:
+                    reason = "was revoked, and keeps its name in the ledger"
+                else:
+                    reason = "exists already"
                 raise SettingsError(f"The key {key.name!r} {reason}. Choose another name.")
             key = key._replace(hint=secret[:_HINT_LENGTH], created_at=time.time())
             connection.execute(keys.insert().values(digest=digest_key(secret), **key._asdict()))
@@ -81,9 +84,9 @@ class KeyRing:
         _check_names(**{field: changes[field] for field in changes.keys() & {"tenant"}})
         with self._database.transaction(writes="keys") as connection:
             if not (key := read_key(connection, name)) or key.revoked_at:
-                raise SettingsError(
-                    f"The key {name!r} has been revoked." if key else f"There is no key {name!r} in {self._database}."
-                )
+                if key:
+                    raise SettingsError(f"The key {name!r} has been revoked.")
+                raise SettingsError(f"There is no key {name!r} in {self._database}.")
             connection.execute(keys.update().where(keys.c.name == name).values(changes))
 
     def revoke(self, name: str) -> None:

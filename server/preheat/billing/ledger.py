@@ -146,16 +146,20 @@ def record(connection: sa.Connection, entries: Sequence[Entry]) -> None:
         return
     rows = [entry.row() for entry in entries]
     new = set(connection.scalars(upsert(connection, ledger).on_conflict_do_nothing().returning(ledger.c.request), rows))
-    for table in (key_days, user_days) if new else ():
+    if new:
+        _add_to_sums(connection, [row for row in rows if row["request"] in new])
+    release(connection, [entry.request_id for entry in entries if entry.key.has_budget])
+
+
+def _add_to_sums(connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
+    for table in (key_days, user_days):
         groups = table.primary_key.columns.keys()
         sums = defaultdict[tuple[str, ...], Counter[str]](Counter)
         for row in rows:
-            if row["request"] in new:
-                sums[tuple(row[name] for name in groups)].update({name: row[name] for name in SUMMED}, requests=1)
+            sums[tuple(row[name] for name in groups)].update({name: row[name] for name in SUMMED}, requests=1)
         insert = upsert(connection, table)
         additions = {name: table.c[name] + insert.excluded[name] for name in ("requests", *SUMMED)}
         connection.execute(
             insert.on_conflict_do_update(index_elements=groups, set_=additions),
             [dict(zip(groups, group, strict=True), **amounts) for group, amounts in sums.items()],
         )
-    release(connection, [entry.request_id for entry in entries if entry.key.has_budget])

@@ -37,9 +37,10 @@ class Prices:
         for field, value in stated.items():
             name = _OTHER_NAMES.get(field, field)
             if name in given or name not in (*names, "preset"):
-                reason = (
-                    f"repeats `{name}`" if name in given else f"there is no such price. They are {', '.join(names)}"
-                )
+                if name in given:
+                    reason = f"repeats `{name}`"
+                else:
+                    reason = f"there is no such price. They are {', '.join(names)}"
                 raise SettingsError(f"{field} in {source}: {reason}.")
             if name != "preset":
                 given[name] = parse_amount(value, PICO_PER_PRICE_DOLLAR, MAX_PRICE_DOLLARS, f"{field} in {source}")

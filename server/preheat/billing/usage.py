@@ -51,9 +51,12 @@ def read_usage(database: Database, query: UsageQuery, limit: int | None = None) 
     """Amounts and prices are in pico-dollars."""
     if not database.exists:
         return
-    table = (
-        ledger if "request" in query.groups else user_days if "user" in (*query.groups, *query.filters) else key_days
-    )
+    if "request" in query.groups:
+        table = ledger
+    elif "user" in (*query.groups, *query.filters):
+        table = user_days
+    else:
+        table = key_days
     conditions = [table.c[name] == value for name, value in query.filters.items()]
     conditions += [table.c.day >= query.first_day.isoformat()] if query.first_day else []
     conditions += [table.c.day <= query.last_day.isoformat()] if query.last_day else []

@@ -33,7 +33,10 @@ def find_continuations(index: PrefixIndex, known: Match) -> tuple["array[int]", 
     for node in sorted(index.diverging_pages(known), key=_last_use, reverse=True)[:_MAX_CONTINUATIONS]:
         continuation = array("i", node.tokens[known.overlap * TOKEN_BYTES :])
         while node.children and len(continuation) < remainder + _MAX_REMOVED_TOKENS:
-            node = node.children[0] if len(node.children) == 1 else max(node.children[:_MAX_BRANCHES], key=_last_use)
+            if len(node.children) == 1:
+                node = node.children[0]
+            else:
+                node = max(node.children[:_MAX_BRANCHES], key=_last_use)
             continuation.frombytes(node.tokens)
         continuations.append(continuation)
     return tuple(continuations)

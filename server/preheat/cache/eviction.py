@@ -94,7 +94,10 @@ class EvictionQueue:
             self.put(self._pinned.lowest()[1], now)
         # Pins may fill half of the largest tier. They must not crowd all else out of a smaller one.
         is_crowded = len(self._pinned) > self._capacity // 2 and "disk" in self._pinned.lowest()[1].tiers
-        _, node = (self._pinned if is_crowded or not self._plain else self._next_to_give(taker, now)).lowest()
+        if is_crowded or not self._plain:
+            _, node = self._pinned.lowest()
+        else:
+            _, node = self._next_to_give(taker, now).lowest()
         self.discard(node)
         return node
 

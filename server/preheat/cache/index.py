@@ -47,11 +47,10 @@ class PrefixIndex:
     def match(self, owner: Owner, token_ids: "array[int]") -> Match:
         """The longest prefix that is known, tombstones included."""
         data = token_ids.tobytes()
-        whole = list[PageNode]()
+        whole: list[PageNode] = []
         node: Node | None = self.roots.get(owner)
-        for start in range(0, len(data) - FULL_PAGE_BYTES + 1, FULL_PAGE_BYTES) if node else ():
-            assert node
-            if not (node := self.child(node, data[start : start + FULL_PAGE_BYTES])):
+        for start in range(0, len(data) - FULL_PAGE_BYTES + 1, FULL_PAGE_BYTES):
+            if not node or not (node := self.child(node, data[start : start + FULL_PAGE_BYTES])):
                 break
             whole.append(node)
         return self._with_partial(Match(owner, data, whole), lambda _: True)

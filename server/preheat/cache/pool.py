@@ -73,7 +73,10 @@ class PagePool:
         """
         pages = array("i", [page for node in match.nodes if (page := node.page) is not None])
         source = pages.pop() if match.partial else None
-        root = Root(key=b"", owner=match.owner, is_erased=True) if is_private else self.index.root(match.owner)
+        if is_private:
+            root = Root(key=b"", owner=match.owner, is_erased=True)
+        else:
+            root = self.index.root(match.owner)
         lease = Lease(root, pages, list(match.whole), bonus, self.clock(), retention)
         lease.root.num_users += 1
         for node in match.whole:

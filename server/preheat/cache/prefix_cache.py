@@ -82,12 +82,14 @@ class PrefixCache:
         known = self.index.match(owner, token_ids)
         is_fresh = self._freshness()
         resident = self.index.narrow(known, lambda node: node.page is not None and is_fresh(node))
+        if resident.num_tokens >= known.num_tokens:
+            return Hit(known, resident, [], resident.num_tokens)
         first = len(resident.whole)
 
         def is_in(names: set[str], node: PageNode) -> bool:
             return not names.isdisjoint(node.tiers) and is_fresh(node)
 
-        for count in range(len(self.tiers), 0, -1) if resident.num_tokens < known.num_tokens else ():
+        for count in range(len(self.tiers), 0, -1):
             tiers = {tier.name: tier for tier in self.tiers[:count]}
             stored = self.index.narrow(known, partial(is_in, set(tiers)), keep=first)
             if (gain := stored.num_tokens - resident.num_tokens) <= 0:

@@ -88,8 +88,9 @@ class Assessor:
             return Assessment(receipt, reuse.tokens_by_tier, miss, reports), commands
 
         assessment, commands = await STORAGE.run(work)
-        for command in () if is_quote else commands:
-            self._engine.pin(command)
+        if not is_quote:
+            for command in commands:
+                self._engine.pin(command)
         return assessment
 
 

@@ -228,7 +228,10 @@ class Completion:
 
     def _time_tokens(self) -> None:
         now = time.time()
-        latency = self.metrics.token_gap_seconds if self._last_token_at else self.metrics.first_token_seconds
+        if self._last_token_at:
+            latency = self.metrics.token_gap_seconds
+        else:
+            latency = self.metrics.first_token_seconds
         latency.observe(now - (self._last_token_at or self.arrived_at))
         self._first_token_at = self._first_token_at or now
         self._last_token_at = now

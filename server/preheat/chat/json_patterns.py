@@ -44,7 +44,11 @@ def spelled_pattern(pattern: str) -> str | None:
         except re.error:
             return None
     anything = _spellings(_ANY_CHARACTER) + "*"
-    regex = f"{'' if has_start else anything}({''.join(spelled)}){'' if has_end else anything}"
+    regex = f"({''.join(spelled)})"
+    if not has_start:
+        regex = anything + regex
+    if not has_end:
+        regex += anything
     return regex if r"\\" in regex else None
 
 

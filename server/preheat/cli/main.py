@@ -102,7 +102,10 @@ def usage(
         statements.write_csv(query, read_usage(database, query), sys.stdout)
     else:
         rows = list(read_usage(database, query))
-        print(json.dumps(statements.as_json(query, rows)) if as_json else statements.as_table(query, rows).rstrip())
+        if as_json:
+            print(json.dumps(statements.as_json(query, rows)))
+        else:
+            print(statements.as_table(query, rows).rstrip())
 
 
 @app.command()
@@ -176,9 +179,10 @@ def clear(
     from preheat.cli.cache import clear_cache
 
     settings.require_data_dir()
-    clear_cache(
-        settings.database(), Selection(tenant) if salt is None else Selection.of(tenant or Scope().tenant, salt)
-    )
+    selection = Selection(tenant)
+    if salt is not None:
+        selection = Selection.of(tenant or Scope().tenant, salt)
+    clear_cache(settings.database(), selection)
 
 
 @cache_app.command()

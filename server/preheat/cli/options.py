@@ -29,7 +29,9 @@ _METAVARS = {
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text here: `Settings` checks them, wherever they come from."""
-    explanation = f"{field.description} Default: {field.default}." if _has_plain_default(field) else field.description
+    explanation = field.description
+    if _has_plain_default(field):
+        explanation = f"{field.description} Default: {field.default}."
     kinds = get_args(field.annotation) or (field.annotation,)
     if name == "model":
         declared = typer.Argument(help=explanation, metavar="MODEL")

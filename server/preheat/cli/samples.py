@@ -65,7 +65,10 @@ def _read_file(file: Path, file_format: str) -> list[Sample]:
         sources: Sequence[Conversation | RawPrompt] = body.neutral("").prompts
     except RequestError as error:
         raise SettingsError(f"{file}, read as a {file_format} request: {error}") from None
-    names = [f"{file}[{index}]" for index in range(len(sources))] if len(sources) > 1 else [str(file)]
+    if len(sources) > 1:
+        names = [f"{file}[{index}]" for index in range(len(sources))]
+    else:
+        names = [str(file)]
     return [Sample(name, source, file_format) for name, source in zip(names, sources, strict=True)]
 
 

@@ -94,7 +94,10 @@ def count(
         raise SettingsError("Name a file, or give --text.")
     counters = [TokenCounter(model, settings) for model in models or [settings.model]]
     rows = [counter.count(sample) for counter in counters for sample in samples]
-    print(json.dumps({"counts": rows}) if as_json else _table(rows, _COUNT_COLUMNS, 3))
+    if as_json:
+        print(json.dumps({"counts": rows}))
+    else:
+        print(_table(rows, _COUNT_COLUMNS, 3))
 
 
 @app.command()
@@ -193,7 +196,10 @@ def neighbours(
         parts = ", ".join(f"{_quoted(part['text'])} ({part['id']})" for part in map(lexicon.describe, token_ids[:8]))
         raise SettingsError(f"That is {len(token_ids)} tokens, not one: {parts}. Pick one with --id.")
     place = lexicon.locate(token_ids[0], count)
-    print(json.dumps(place) if as_json else _table(place["neighbours"], _LIKENESS_COLUMNS, 1))
+    if as_json:
+        print(json.dumps(place))
+    else:
+        print(_table(place["neighbours"], _LIKENESS_COLUMNS, 1))
 
 
 @app.command()
@@ -201,7 +207,10 @@ def neighbours(
 def glitches(settings: Settings, count: Count = 20, model: Model = None, as_json: AsJson = False) -> None:
     """List the tokens that look most like those which training can never have seen."""
     rows = _lexicon(model or settings.model, with_weights=True).glitches(count)
-    print(json.dumps({"glitches": rows}) if as_json else _table(rows, _LIKENESS_COLUMNS, 1))
+    if as_json:
+        print(json.dumps({"glitches": rows}))
+    else:
+        print(_table(rows, _LIKENESS_COLUMNS, 1))
 
 
 def _lexicon(model: str, *, with_weights: bool) -> "Lexicon":

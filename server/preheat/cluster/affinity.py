@@ -43,5 +43,8 @@ def _opening(body: dict[str, Any]) -> list[str]:
 
 
 def _text(content: Any) -> str:
-    parts = [content] if isinstance(content, str) else [part.get("text") or "" for part in content or ()]
+    if isinstance(content, str):
+        parts = [content]
+    else:
+        parts = [part.get("text") or "" for part in content or ()]
     return "".join(map(drop_billing_header, parts))

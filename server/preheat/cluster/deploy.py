@@ -18,6 +18,7 @@ from preheat.startup.authentication import operator_digest, require_guarded
 from preheat.startup.settings import Settings
 from preheat_model.errors import first_line
 
+_RESOURCE_NAMES = {"num_cpus": "CPU", "num_gpus": "GPU"}
 _REPLICAS_PER_INGRESS = 4
 # A replica runs this many requests at once.
 _REQUESTS_PER_CPU_REPLICA = 64
@@ -110,10 +111,11 @@ def _deploy(ray: Any, settings: Settings, layout: Layout, digest: str | None) ->
         at_once = _REQUESTS_PER_CPU_REPLICA
         settings = settings.model_copy(update={"threads": threads, "device": "cpu"})
     for name, amount in claim.items():
-        if layout.address is None and count * amount > (there := resources.get(name[4:7].upper(), 0)):
-            raise SettingsError(
-                f"{count} replicas need {count * amount} {name[4:7].upper()}s, and this machine has {there:g}."
-            )
+        resource = _RESOURCE_NAMES[name]
+        needed = count * amount
+        available = resources.get(resource, 0)
+        if layout.address is None and needed > available:
+            raise SettingsError(f"{count} replicas need {needed} {resource}s, and this machine has {available:g}.")
 
     common = {
         "graceful_shutdown_timeout_s": settings.drain_seconds + EXIT_SECONDS,

@@ -45,7 +45,9 @@ class Ingress:
     async def _relay(self, request: Request) -> Response:
         body = await read_body(request)
         scope = {name: request.scope[name] for name in _SCOPE_FIELDS if name in request.scope}
-        scope[AFFINITY] = affinity = (await pool_for(len(body)).run(affinity_of, body) if body else None) or ""
+        conversation = await pool_for(len(body)).run(affinity_of, body) if body else None
+        affinity = conversation or ""
+        scope[AFFINITY] = affinity
         call: Any = self._replicas.options(method_name="respond", stream=True, session_id=affinity).remote(scope, body)
         messages = _flattened(call)
         start = await anext(messages)
@@ -61,10 +63,11 @@ class Ingress:
         """Merge the metrics of all replicas. A scrape of one at random would make every counter jump about."""
         merged: dict[str, Metric] = {}
         for answer in await self._replicas.broadcast("metrics").results_async(timeout_s=5, return_exceptions=True):
-            for family in () if isinstance(answer, BaseException) else answer:
-                merged.setdefault(
-                    family.name, Metric(family.name, family.documentation, family.type)
-                ).samples += family.samples
+            if isinstance(answer, BaseException):
+                continue
+            for family in answer:
+                total = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                total.samples += family.samples
         return Response(generate_latest(_Families(list(merged.values()))), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -91,7 +94,10 @@ async def _events(messages: AsyncIterator[Message], request: Request) -> AsyncIt
         async for message in messages:
             yield message["body"]
     except _REPLICA_FAILURES:
-        shape = anthropic_error if request.scope["path"].startswith("/v1/messages") else openai_error
+        if request.scope["path"].startswith("/v1/messages"):
+            shape = anthropic_error
+        else:
+            shape = openai_error
         yield b"event: error\ndata: %b\n\n" % to_json(shape(_replica_stopped()))
 
 

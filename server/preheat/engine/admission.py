@@ -121,8 +121,11 @@ class Admission:
         first = len(hit.resident.whole) + num_loaded
 
         def done(count: int) -> None:
-            goes_on = count == len(nodes) and num_loaded + count < len(hit.loads) and sequence.lease
-            (self._load if goes_on else self._start)(sequence, lease, hit, reuse, num_loaded + count)
+            total = num_loaded + count
+            if count == len(nodes) and total < len(hit.loads) and sequence.lease:
+                self._load(sequence, lease, hit, reuse, total)
+            else:
+                self._start(sequence, lease, hit, reuse, total)
 
         tier.load(nodes, lease.pages[first : first + len(nodes)], done)
 

@@ -198,7 +198,10 @@ class Engine:
 
     def _step_down(self, ending: Ending, *, had_served: bool) -> bool:
         if step := self.fallback.after(ending, self._started, had_served=had_served):
-            lower = "on plain torch" if self.fallback.config.plain_torch else "without dependent launch"
+            if self.fallback.config.plain_torch:
+                lower = "on plain torch"
+            else:
+                lower = "without dependent launch"
             logger.error("Going on %s, since %s. `preheat check` prints a report.", lower, step.reason)
         return step is not None
 

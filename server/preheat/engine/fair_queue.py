@@ -77,7 +77,10 @@ class FairQueue:
         passed_over: list[Sequence] = []
         held_back: set[str] = set()
         while tenants := [tenant for tenant, queue in self._waiting.items() if queue and tenant not in held_back]:
-            tenant = tenants[0] if len(tenants) == 1 else min(tenants, key=self._shares().__getitem__)
+            if len(tenants) == 1:
+                tenant = tenants[0]
+            else:
+                tenant = min(tenants, key=self._shares(self.running).__getitem__)
             sequence = self._waiting[tenant][0]
             may_run = sequence.is_ready and sequence.state.num_running * 2 < self._max_running
             shortage = self._admit_one(sequence) if may_run else None
@@ -136,17 +139,17 @@ class FairQueue:
 
     def _choose_victim(self) -> Sequence | None:
         """The sequence to preempt first: a paused one, or else the youngest of the tenant with the largest share."""
-        shares = self._shares()
+        shares = self._shares(self.running)
         movable = (sequence for sequence in reversed(self.running) if not sequence.is_loading)
         return max(
             movable, key=lambda sequence: (sequence.state.is_paused, shares[sequence.owner.tenant]), default=None
         )
 
-    def _shares(self, sequences: list[Sequence] | None = None) -> defaultdict[str, float]:
+    def _shares(self, sequences: list[Sequence]) -> defaultdict[str, float]:
         """Each tenant's share of the batch's slots or of the pages, whichever is larger."""
         slots = defaultdict[str, float](float)
         pages = defaultdict[str, float](float)
-        for sequence in self.running if sequences is None else sequences:
+        for sequence in sequences:
             slots[sequence.owner.tenant] += 1 / self._max_running
             pages[sequence.owner.tenant] += pages_for(len(sequence.token_ids)) / self._pool.num_pages
         return defaultdict(float, {tenant: max(share, pages[tenant]) for tenant, share in slots.items()})

@@ -60,7 +60,9 @@ class Scheduler:
         self.queue.add(state.sequences)
 
     def cancel(self, job_id: int, choice: int | None = None) -> None:
-        for sequence in self._jobs[job_id].sequences[:] if job_id in self._jobs else ():
+        if job_id not in self._jobs:
+            return
+        for sequence in self._jobs[job_id].sequences[:]:
             if choice in (None, sequence.choice):
                 self._end(sequence)
 

@@ -147,8 +147,14 @@ def load_settings(flags: dict[str, Any]) -> Settings:
         if name in flags:
             where = flag_of(name)
         else:
-            where = f"PREHEAT_{name.upper()}" if name in from_environment else f"{name} in {file}"
-        reason = "there is no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+            if name in from_environment:
+                where = f"PREHEAT_{name.upper()}"
+            else:
+                where = f"{name} in {file}"
+        if problem["type"] == "extra_forbidden":
+            reason = "there is no such setting"
+        else:
+            reason = problem["msg"]
         raise SettingsError(f"{where}: {reason.removeprefix('Value error, ')}.") from None
 
 

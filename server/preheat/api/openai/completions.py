@@ -61,7 +61,10 @@ class CompletionBody(ChoicesBody):
         if self.logprobs is None and self.n_probs:
             self.logprobs = self.n_probs
         is_batch = _is_batch(self.prompt)
-        by_path = {f"prompt[{i}]": each for i, each in enumerate(self.prompt)} if is_batch else {"prompt": self.prompt}
+        if is_batch:
+            by_path = {f"prompt[{i}]": each for i, each in enumerate(self.prompt)}
+        else:
+            by_path = {"prompt": self.prompt}
         if len(by_path) * self.n > MAX_REPLIES:
             raise invalid(["prompt"], f"the prompts times `n` may be at most {MAX_REPLIES}")
         if (self.best_of or 1) > self.n:

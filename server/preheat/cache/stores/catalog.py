@@ -133,13 +133,15 @@ class Catalog:
         by_expiry = "pinned_until > ? ORDER BY pinned_until"
         surpluses = self._surpluses(max_bytes, now) if excess > 0 else {}
         for condition, spares_shares in ((by_rank, bool(surpluses)), (by_rank, False), (by_expiry, False)):
+            if excess <= 0:
+                break
             query = f"SELECT key, size, tenant FROM pages WHERE {condition}, depth DESC"
             with closing(self._db.cursor()) as cursor:
-                for key, size, tenant in cursor.execute(query, [now]) if excess > 0 else ():
+                for key, size, tenant in cursor.execute(query, [now]):
                     if key in keys or (spares_shares and surpluses[tenant] <= 0):
                         continue
                     keys[key] = None
-                    excess = excess - size
+                    excess -= size
                     surpluses[tenant] = surpluses.get(tenant, 0) - size
                     if excess <= 0:
                         break

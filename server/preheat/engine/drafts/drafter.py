@@ -56,7 +56,10 @@ class Drafter:
             )
         proposer.catch_up(sequence.token_ids)
         if not proposer.is_following:
-            forced = sequence.matcher.forced_after(sequence.output) if sequence.matcher else NO_DRAFT.token_ids
+            if sequence.matcher:
+                forced = sequence.matcher.forced_after(sequence.output)
+            else:
+                forced = NO_DRAFT.token_ids
             proposer.search(self.earlier_outputs.of(sequence.owner), forced)
         chances = proposer.chances(least)[: sequence.num_tokens_left - 1]
         if not chances:  # In a large batch only long matches pay, and those can still be found a few steps later.
