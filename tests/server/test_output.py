@@ -8,13 +8,16 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preheat.chat.calls import CallSyntax
+from preheat.chat.formats.hermes import Hermes
+from preheat.chat.formats.llama3 import Llama3
+from preheat.chat.formats.parts.markers import Markers
+from preheat.chat.formats.parts.reply import Expectation
 from preheat.chat.output import Delta
 from preheat.chat.parser import OutputParser, Reading
-from preheat.chat.served_model import Tags
 from preheat.chat.stops import StopScanner, StopStrings
 from preheat.engine.messages import Token
 from preheat_model.checkpoint import Checkpoint
+from preheat_model.text.template import CHATML, ChatTemplate
 from preheat_model.text.tokenizer import Tokenizer
 from tests.support.puppet import LIMA, OSLO, tagged
 
@@ -26,13 +29,28 @@ BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
 def parse(qwen_folder):
     tokenizer, official = Tokenizer(Checkpoint(qwen_folder)), transformers.AutoTokenizer.from_pretrained(qwen_folder)
 
-    def run(*pieces, opener=None, steps=(1,), finish_reason="stop", **options):
+    template = ChatTemplate(CHATML, {})
+    formats = {
+        "token": Hermes(template, tokenizer),
+        "text": Hermes(template, tokenizer),
+        "brace": Llama3(template, tokenizer),
+    }
+    formats["text"].markers = Markers(tokenizer, ["<think>", "</think>"])
+
+    def run(
+        *pieces,
+        opener=None,
+        steps=(1,),
+        finish_reason="stop",
+        thinking="possible",
+        ends_after_one_call=False,
+        **options,
+    ):
         """The output and its deltas. `steps` are the numbers of tokens that arrive together."""
-        if opener:
-            options["call_syntax"] = CallSyntax({"weather", "clock"}, opener, may_follow_text=opener != "brace")
-            options["call_tags"] = Tags.of(tokenizer, "<tool_call>", "</tool_call>") if opener == "token" else None
-        options = {"thinking": "possible", "think_tags": Tags.of(tokenizer, "<think>", "</think>")} | options
-        parser, deltas = OutputParser(Reading(tokenizer=tokenizer, **options)), []
+        tools = dict.fromkeys(["weather", "clock"] if opener else [])
+        expected = Expectation(thinking, tools=tools, ends_after_one_call=ends_after_one_call)
+        reading = Reading(tokenizer=tokenizer, reply_format=formats[opener or "token"], expected=expected, **options)
+        parser, deltas = OutputParser(reading), []
         token_ids = [token_id for piece in pieces for token_id in official.encode(piece)]
         token_ids += [official.eos_token_id] * (finish_reason == "stop")
         tokens = iter(

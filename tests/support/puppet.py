@@ -26,7 +26,8 @@ OSLO, LIMA = (tagged("weather", f'{{"city": "{city}"}}') for city in ("Oslo", "L
 
 
 class Puppet(LiveServer):
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, ending="<|im_end|>"):
+        self._ending = ending
         self._tokenizer, self._numbers = transformers.AutoTokenizer.from_pretrained(folder), itertools.count()
         self._stage = tempfile.TemporaryDirectory()
         self._file = Path(self._stage.name) / "play.json"
@@ -36,7 +37,7 @@ class Puppet(LiveServer):
 
     def will_say(self, *replies):
         """Each new prompt gets the next reply. The last one is repeated."""
-        scripts = [self._tokenizer.encode(reply + "<|im_end|>", add_special_tokens=False) for reply in replies]
+        scripts = [self._tokenizer.encode(reply + self._ending, add_special_tokens=False) for reply in replies]
         draft = self._file.with_suffix(".new")
         draft.write_text(json.dumps({"number": next(self._numbers), "scripts": scripts}))
         draft.replace(self._file)

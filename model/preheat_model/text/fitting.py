@@ -4,7 +4,6 @@ What a template cannot show is rewritten in a plainer shape. Probes find out at 
 that every turn of a conversation is rendered alike. Each prompt is checked too, and made plainer if it lacks anything.
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -45,7 +44,17 @@ _REWRITES: dict[Rewrite, list[Message] | None] = {
     roles.content_as_parts: [_USER],
 }
 _ODDLY_SPACED_ARGUMENTS = '{"key":  "value"}'
-_BARE_CALL = re.compile(r'\{"name": "probe", "parameters"')
+
+
+class TemplateAdapter:
+    """Hands a conversation to one family's template in the shape that its models were trained on."""
+
+    def adapt_messages(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+        """Runs before the rewrites that probes find. What it adds to a text may hold control tokens."""
+        return messages
+
+    def adapt_variables(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        return variables
 
 
 class _Form(NamedTuple):
@@ -59,8 +68,11 @@ class _Form(NamedTuple):
 
 
 class FittedTemplate:
-    def __init__(self, template: ChatTemplate, probe_variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, template: ChatTemplate, probe_variables: Mapping[str, Any], adapter: TemplateAdapter | None = None
+    ) -> None:
         self._template = template
+        self._adapter = adapter or TemplateAdapter()
         self._probe_variables = probe_variables
 
         without_tools = self._probe_form([])
@@ -79,9 +91,10 @@ class FittedTemplate:
             bool(tools): _ODDLY_SPACED_ARGUMENTS in self._probe_call(_ODDLY_SPACED_ARGUMENTS, tools)
             for tools in ([], [PROBE_TOOL])
         }
-        one_call = self._probe_call({}, [PROBE_TOOL])
-        self.writes_bare_calls = tooling.CALL_OPENING not in one_call and bool(_BARE_CALL.search(one_call))
-        """Llama 3's way: a JSON object with `name` and `parameters`, and no tags around it."""
+
+    def render_probe_call(self) -> str:
+        """A prompt in which the tool `probe` has been called."""
+        return self._probe_call({}, [PROBE_TOOL])
 
     def check(self, *, with_history: bool) -> None:
         """Raises `TemplateError` if the template loses or refuses the simplest of conversations."""
@@ -122,6 +135,8 @@ class FittedTemplate:
         elif form.tools == "as_text" and tools:
             messages = tooling.tools_as_text(messages, tools)
             tools = []
+        messages = self._adapter.adapt_messages(messages, tools)
+        variables = self._adapter.adapt_variables(variables)
         for rewrite in _REWRITES:
             if rewrite in form.rewrites:
                 messages = rewrite(messages)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.text.controls import ControlGuard
-from preheat_model.text.fitting import FittedTemplate
+from preheat_model.text.fitting import FittedTemplate, TemplateAdapter
 from preheat_model.text.prefill import continued_fields, render_prefill
 from preheat_model.text.slicing import encode_in_slices
 from preheat_model.text.template import REASONING_FIELDS, ChatTemplate, Message, Tool
@@ -95,10 +95,11 @@ class PromptBuilder:
         template: ChatTemplate,
         *,
         default_variables: Mapping[str, Any] | None = None,
+        adapter: TemplateAdapter | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._default_variables = default_variables or {}
-        self.template = FittedTemplate(template, self._default_variables)
+        self.template = FittedTemplate(template, self._default_variables, adapter)
         self._guard = ControlGuard(tokenizer.controls)
         self._memo = LRUCache[Hashable, tuple[Encoded, int]](_MEMO_BYTES, getsizeof=lambda entry: entry[1])
         self._memo_lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import deque
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
@@ -13,6 +14,8 @@ from preheat_model.text.traced import describe, join
 CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
 
 _SHORT_ID_LENGTH = 9  # Mistral's templates take no other
+SHORT_ID = re.compile(f"[a-zA-Z0-9]{{{_SHORT_ID_LENGTH}}}")
+_ENDS_WITH_SHORT_ID = re.compile(rf"[0-9a-f]{{24}}-({SHORT_ID.pattern})\Z")  # The model wrote that part.
 _TOOLS_OPENING = "You can call these functions, each given as a JSON schema:\n<tools>\n"
 _TOOLS_CLOSING = (
     "\n</tools>\n\nTo call one, answer in this form:\n"
@@ -40,7 +43,7 @@ def complete_tool(tool: Tool) -> Tool:
 
 
 def tools_as_text(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-    listing = join(map(_as_json, tools), "\n")
+    listing = join(map(as_json, tools), "\n")
     system = [message["content"] for message in messages[:1] if message["role"] == "system"]
     content = join([*system, _TOOLS_OPENING + listing + _TOOLS_CLOSING], "\n\n")
     return [{"role": "system", "content": content}, *messages[len(system) :]]
@@ -48,6 +51,17 @@ def tools_as_text(messages: list[Message], tools: Sequence[Tool]) -> list[Messag
 
 def calls_as_text(messages: list[Message]) -> list[Message]:
     return stray_results_as_text([_fold_calls(message) for message in messages])
+
+
+def calls_as_list(messages: list[Message], opening: str, closing: str = "") -> list[Message]:
+    """A message's calls become a JSON list at the end of its text. Results keep their role."""
+    folded = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            listing = opening + "[" + join(map(_call_as_json, calls), ", ") + "]" + closing
+            message = _without_calls(message) | {"content": message["content"] + listing}
+        folded.append(message)
+    return folded
 
 
 def stray_results_as_text(messages: list[Message]) -> list[Message]:
@@ -110,24 +124,28 @@ def one_call_at_a_time(messages: list[Message]) -> list[Message]:
 def _fold_calls(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message
-    calls = [
-        '<tool_call>\n{"name": "' + call["name"] + '", "arguments": ' + _as_json(call["arguments"]) + "}\n</tool_call>"
-        for call in (call["function"] for call in message["tool_calls"])
-    ]
+    calls = ["<tool_call>\n" + _call_as_json(call) + "\n</tool_call>" for call in message["tool_calls"]]
     return _without_calls(message) | {"content": join(filter(None, [message["content"], *calls]), "\n")}
+
+
+def _call_as_json(call: Message) -> str:
+    name: str = call["function"]["name"]
+    return '{"name": "' + name + '", "arguments": ' + as_json(call["function"]["arguments"]) + "}"
 
 
 def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return value if isinstance(value, str) else describe(json.dumps(value, ensure_ascii=False), value)
 
 
 def _short_id(call_id: str) -> str:
     if len(call_id) == _SHORT_ID_LENGTH:
         return call_id
+    if written := _ENDS_WITH_SHORT_ID.search(call_id):
+        return written[1]
     return hashlib.sha256(call_id.encode(errors="surrogatepass")).hexdigest()[:_SHORT_ID_LENGTH]
 
 

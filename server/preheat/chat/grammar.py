@@ -2,28 +2,28 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
 
+from preheat.chat.formats.base import Allowed, ReplyFormat
 from preheat.chat.given_grammars import as_lark
-from preheat.chat.json_rules import Order, json_rules, literal
+from preheat.chat.json_rules import Order, Rules, json_rules, literal
 from preheat.chat.parser import Reading
 from preheat.chat.request import ChatRequest, Format, Relaxation
-from preheat.chat.schemas import make_enforceable
+from preheat.chat.schemas import Enforceable, make_enforceable
 from preheat.chat.served_model import ServedModel
 from preheat.errors import RequestError
 from preheat_model.errors import GrammarError
 from preheat_model.sampling.grammar_check import check_grammar
-from preheat_model.text.tools import CALL_CLOSING, CALL_OPENING
 
 MAX_GRAMMAR_BYTES = 1 << 20
 _MAX_RULES_BYTES = 4 << 20  # The rules for a schema can be longer than the schema.
 _ANY_OBJECT = {"type": "object"}
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
-Rules = dict[str, str]
+_Notation = Callable[[str, Enforceable, Order], Rules]
 
 
 class Grammar(NamedTuple):
@@ -36,31 +36,23 @@ def reply_grammar(request: ChatRequest, model: ServedModel, reading: Reading) ->
     tools = request.callable_tools
     use = request.tool_use
     limits_calls = tools and (use.names is not None or any(function.get("strict") for _, function in tools.values()))
-    if not (request.answer_format or limits_calls or use.mode == "required"):
+    reply_format = model.reply_format
+    must_forbid_calls = request.forbids_calls and reply_format.call_token_ids is None
+    if not (request.answer_format or limits_calls or must_forbid_calls or use.mode == "required"):
         return None
     relaxations: list[Relaxation] = []
-    rules = _call_rules(request, model, reading, relaxations) if tools else {}
+    rules, arguments = _tool_rules(request, reply_format, relaxations)
+    allowed = Allowed("free", arguments)
     if use.mode == "required":
-        rules["answer"] = "calls"
+        allowed = Allowed("none", arguments)
     elif request.answer_format:
-        rules["answer"] = "formatted | calls" if tools else "formatted"
+        allowed = Allowed("formatted", arguments)
         rules |= _format_rules(request.answer_format, relaxations)
-    else:
-        rules |= _prose_rules(reading)
-    rules |= _thinking_rules(model, reading)
+    rules |= reply_format.reply_rules(allowed, reading.expected, model.stop_token_ids)
     if tools:
         with _blaming(request.origins.get("tools[0]", "tools").partition("[")[0]):
             _check(rules)
     return Grammar(_lark(rules), relaxations)
-
-
-def _thinking_rules(model: ServedModel, reading: Reading) -> Rules:
-    if reading.thinking == "over" or not reading.think_tags:
-        return {"start": "answer"}
-    opening, closing = reading.think_tags
-    endings = ",".join(map(str, sorted({closing, *model.stop_token_ids})))
-    start = "thoughts answer" if reading.thinking == "open" else f"(<[{opening}]> thoughts)? answer"
-    return {"start": start, "thoughts": rf"<[^{endings}]>* <[{closing}]> /\n{{1,2}}/?"}
 
 
 def _format_rules(answer_format: Format, relaxations: list[Relaxation]) -> Rules:
@@ -69,7 +61,7 @@ def _format_rules(answer_format: Format, relaxations: list[Relaxation]) -> Rules
         _require_small(rule)
         if kind == "json":
             # Callers put a schema's properties in the order in which the model should think of them.
-            rules, relaxed = _schema_rules("formatted", rule, "schema" if is_strict else "required")
+            rules, relaxed = _schema_rules("formatted", rule, "schema" if is_strict else "required", json_rules)
             relaxations += (Relaxation(path, keyword) for keyword in relaxed)
             return rules
         if kind == "grammar":
@@ -82,17 +74,20 @@ def _format_rules(answer_format: Format, relaxations: list[Relaxation]) -> Rules
         return rules
 
 
-def _call_rules(request: ChatRequest, model: ServedModel, reading: Reading, relaxations: list[Relaxation]) -> Rules:
-    key = "parameters" if model.writes_bare_calls else "arguments"
-    rules, _ = _schema_rules("any_object", _ANY_OBJECT, "any")
-    bodies = []
+def _tool_rules(
+    request: ChatRequest, reply_format: ReplyFormat, relaxations: list[Relaxation]
+) -> tuple[Rules, dict[str, str]]:
+    """Also the name of the rule for each tool's arguments."""
+    if not request.callable_tools:
+        return {}, {}
+    rules, _ = _schema_rules("any_object", _ANY_OBJECT, "any", reply_format.argument_rules)
+    arguments = dict.fromkeys(request.callable_tools, "any_object")
     relaxed_length = 0
     for name, (index, function) in request.callable_tools.items():
-        arguments = "any_object"
         if function.get("strict") or request.tool_use.mode == "required":
-            arguments = f"arguments_{index}"
+            arguments[name] = f"arguments_{index}"
             path = request.origins.get(f"tools[{index}]", f"tools[{index}]")
-            own_rules, relaxed = _argument_rules(arguments, function, path)
+            own_rules, relaxed = _argument_rules(arguments[name], function, path, reply_format.argument_rules)
             rules |= own_rules
             relaxations += (Relaxation(path, keyword) for keyword in relaxed)
             relaxed_length += sum(map(len, relaxed))
@@ -100,30 +95,10 @@ def _call_rules(request: ChatRequest, model: ServedModel, reading: Reading, rela
                 _require_room(rules)
                 if relaxed_length > _MAX_RULES_BYTES:
                     raise GrammarError("the list of what would be left out of the tools is too long")
-        bodies.append(literal(f'{{"name": {literal(name)}, "{key}": ') + f" {arguments}")
-    rules["body"] = f'({" | ".join(bodies)}) "}}"'
-    if model.writes_bare_calls:
-        announcement = model.tokenizer.control_id("<|python_tag|>")
-        opening, rules["rest"], between = "" if announcement is None else f"<[{announcement}]>?", "body", r"/; |\n/"
-    else:
-        tags = model.call_tags
-        opening, closing = (f"<[{tag}]>" for tag in tags) if tags else map(literal, (CALL_OPENING, CALL_CLOSING))
-        rules["rest"], between = rf'"\n" body "\n" {closing}', r'"\n"'
-    rules["others"] = '""' if reading.ends_after_one_call else f"({between} {opening} rest)*"
-    return rules | {"calls": f"{opening} rest others"}
+    return rules, arguments
 
 
-def _prose_rules(reading: Reading) -> Rules:
-    """Free text, or calls that follow the rules."""
-    assert reading.call_syntax
-    if reading.call_syntax.opener == "token":
-        return {"answer": "PROSE? calls?", "PROSE": "/(?s:.+)/"}
-    if reading.call_syntax.opener == "brace":
-        return {"answer": "PROSE | calls", "PROSE": r"/\s*[^{\s](?s:.*)/"}
-    return {"answer": "PROSE? | lead rest others", "PROSE": "/(?s:.+)/", "lead[lazy]": f"/(?s:.*){CALL_OPENING}/"}
-
-
-def _argument_rules(name: str, function: Mapping[str, Any], path: str) -> tuple[Rules, list[str]]:
+def _argument_rules(name: str, function: Mapping[str, Any], path: str, notation: _Notation) -> tuple[Rules, list[str]]:
     """A strict tool's schema is enforced in full. Another's is enforced as far as it can be."""
     schema = function.get("parameters") or {"properties": {}}
     if not isinstance(schema, dict):
@@ -137,17 +112,17 @@ def _argument_rules(name: str, function: Mapping[str, Any], path: str) -> tuple[
     try:
         with _blaming(path):
             _require_small(schema)
-            return _schema_rules(name, schema, "schema" if is_strict else "any")
+            return _schema_rules(name, schema, "schema" if is_strict else "any", notation)
     except RequestError:
         if is_strict:
             raise
         return {name: "any_object"}, ["#"]
 
 
-def _schema_rules(name: str, schema: Mapping[str, Any], order: Order) -> tuple[Rules, list[str]]:
+def _schema_rules(name: str, schema: Mapping[str, Any], order: Order, notation: _Notation) -> tuple[Rules, list[str]]:
     """Also the keywords that were left out. Only a strict schema keeps the order of all its properties."""
     enforceable = make_enforceable(schema, is_strict=order == "schema")
-    rules = json_rules(name, enforceable, order)
+    rules = notation(name, enforceable, order)
     _check(rules | {"start": name})
     return rules, enforceable.relaxed
 

@@ -12,6 +12,7 @@ from preheat.chat.json_patterns import SURROGATE_PAIR, spelled_pattern
 from preheat.chat.schemas import DEFINITIONS, Allowance, Enforceable, Keywords, Schema
 from preheat_model.errors import GrammarError
 
+Rules = dict[str, str]
 Order = Literal["schema", "required", "any"]
 """Which properties keep the schema's order: all, the required ones, or none."""
 
@@ -36,7 +37,6 @@ _OTHER_KEYWORDS = {
     "array": {"prefixItems"},
     "string": {"format"},
 }
-_EMPTY = '"{" BLANK? "}"'
 _NUM_BITS = 64  # of a rule's parameter
 _MAX_PROPERTIES = 1024  # llguidance weighs only so many alternatives at one place
 
@@ -45,24 +45,38 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def json_rules(name: str, schema: Enforceable, order: Order) -> dict[str, str]:
-    """The rule `name`, and those that it needs."""
-    writer = _Writer(name, schema.definitions, order)
-    if (start := writer.symbol_for(schema.root)) is None:
-        raise GrammarError("Unsatisfiable schema: no value can match it")
-    return _SHARED_RULES | writer.rules | {name: start}
+class JsonRules:
+    """A method returns None for a schema that nothing can match. A subclass writes another notation."""
 
-
-class _Writer:
-    """A method returns None for a schema that nothing can match."""
+    opening = '"{" BLANK?'
+    separator = "comma"
+    closing = 'BLANK? "}"'
+    empty = '"{" BLANK? "}"'
+    any_key = "STRING"
 
     def __init__(self, prefix: str, definitions: dict[str, Schema], order: Order) -> None:
-        self.rules: dict[str, str] = {}
+        self.rules: Rules = {}
         self._prefix = prefix
         self._definitions = definitions
         self._order = order
         self._symbols: dict[str, str | None] = {}
         self._allowance = Allowance()
+
+    def write(self, schema: Schema) -> Rules:
+        """The rule that is named by the prefix, and those that it needs."""
+        if (start := self.symbol_for(schema)) is None:
+            raise GrammarError("Unsatisfiable schema: no value can match it")
+        return _SHARED_RULES | self.rules | {self._prefix: start}
+
+    def key_terminal(self, key: str) -> str:
+        return literal(json.dumps(key, ensure_ascii=False))
+
+    def member_rule(self, key: str, value: str) -> str:
+        return f"{key} colon {value}"
+
+    def value_symbol(self, schema: Schema) -> str | None:
+        """For the value of a property."""
+        return self.symbol_for(schema)
 
     def symbol_for(self, schema: Schema) -> str | None:
         if schema is False:
@@ -80,20 +94,20 @@ class _Writer:
     def _body(self, name: str, schema: Keywords) -> str | None:
         if "$ref" in schema or "allOf" in schema:
             merged = self._merged(schema)
-            return self._delegated(schema) if merged is None else self.symbol_for(merged)
+            return self.delegated_rule(name, schema) if merged is None else self.symbol_for(merged)
         if "anyOf" in schema:
             common = {key: value for key, value in schema.items() if key != "anyOf"}
             return self._any_of([{"allOf": [common, case]} if common else case for case in schema["anyOf"]])
         if "enum" in schema or "const" in schema:
-            return self._delegated(schema)
+            return self.delegated_rule(name, schema)
         kind = schema.get("type", _ANY_TYPE)
         if isinstance(kind, list):
             return self._any_of([schema | {"type": each} for each in kind])
         if kind not in _OWN_KEYWORDS or schema.keys() & _OTHER_KEYWORDS[kind]:
-            return self._delegated(schema)
+            return self.delegated_rule(name, schema)
         if kind == "object":
-            return self._object(name, schema)
-        return self._array(schema) if kind == "array" else self._string(name, schema)
+            return self.object_rule(name, schema)
+        return self.array_rule(schema) if kind == "array" else self.string_rule(name, schema)
 
     def _any_of(self, cases: list[Schema]) -> str | None:
         return " | ".join(filter(None, map(self.symbol_for, cases))) or None
@@ -118,7 +132,7 @@ class _Writer:
             return None
         return _intersection([part for part in parts if isinstance(part, dict)])
 
-    def _delegated(self, schema: Keywords) -> str:
+    def delegated_rule(self, name: str, schema: Keywords) -> str | None:
         is_scalar = schema.get("type") in ("string", "number", "integer", "boolean", "null")
         spacing = {"whitespace_flexible": False} if is_scalar else {"whitespace_pattern": _WHITESPACE}
         document = schema | {"x-guidance": spacing | {"json_allow_general_unicode_escapes": True}}
@@ -126,20 +140,20 @@ class _Writer:
             document["$defs"] = self._definitions
         return "%json " + self._allowance.dump(document)
 
-    def _string(self, name: str, schema: Keywords) -> str:
+    def string_rule(self, name: str, schema: Keywords) -> str | None:
         if not schema.keys() & _OWN_KEYWORDS["string"]:
             return "STRING"
         count = _times(int(schema.get("minLength", 0)), schema.get("maxLength"))
         content = f"CHARACTER{count}" if count else '""'
         if "pattern" in schema:
             if (regex := spelled_pattern(schema["pattern"])) is None:
-                return self._delegated(schema)
+                return self.delegated_rule(name, schema)
             self._allowance.dump({"pattern": regex})
             content = f"/{regex}/" if count == "{0,}" else f"({content} & /{regex}/)"
         self.rules[name.upper()] = rf'"\"" {content} "\""'
         return name.upper()
 
-    def _array(self, schema: Keywords) -> str | None:
+    def array_rule(self, schema: Keywords) -> str | None:
         least = int(schema.get("minItems", 0))
         most = schema.get("maxItems")
         options = [] if least else ['"[" BLANK? "]"']
@@ -149,28 +163,30 @@ class _Writer:
             options.append(f'"[" BLANK? {item} {others} BLANK? "]"')
         return " | ".join(options) or None
 
-    def _object(self, name: str, schema: Keywords) -> str | None:
+    def object_rule(self, name: str, schema: Keywords) -> str | None:
         required = dict.fromkeys(schema.get("required", ()))
         other_values = schema.get("additionalProperties", True)
         properties = schema.get("properties", {})
         properties = properties | {key: other_values for key in required if key not in properties}
-        values = {key: symbol for key, value in properties.items() if (symbol := self.symbol_for(value))}
+        values = {key: symbol for key, value in properties.items() if (symbol := self.value_symbol(value))}
         if required.keys() - values.keys():
             return None
         is_too_wide = len(values if self._order == "schema" else required) > _NUM_BITS or len(values) > _MAX_PROPERTIES
         if is_too_wide:
-            return self._delegated(schema)
+            return self.delegated_rule(name, schema)
 
         other_member = None
-        if other_value := self.symbol_for(other_values):
-            other_key = "STRING"
+        if other_value := self.value_symbol(other_values):
+            other_key = self.any_key
             if properties:
                 other_key = f"{name.upper()}_KEY"
-                self.rules[other_key] = f"STRING & ~({' | '.join(map(_quoted, properties))})"
-            other_member = f"{other_key} colon {other_value}"
-        if not values:
-            return f'"{{" BLANK? ({other_member} (comma {other_member})* BLANK?)? "}}"' if other_member else _EMPTY
-        return self._listed_members(name, values, required, other_member)
+                self.rules[other_key] = f"{self.any_key} & ~({' | '.join(map(self.key_terminal, properties))})"
+            other_member = self.member_rule(other_key, other_value)
+        if values:
+            return self._listed_members(name, values, required, other_member)
+        if other_member:
+            return f"{self.opening} {other_member} ({self.separator} {other_member})* {self.closing} | {self.empty}"
+        return self.empty
 
     def _listed_members(
         self, name: str, values: dict[str, str], required: Collection[str], other_member: str | None
@@ -183,7 +199,8 @@ class _Writer:
         members = []
         for bit, (key, condition) in enumerate(zip(keys, conditions, strict=True)):
             state = f"set_bit({bit})" if bit < _NUM_BITS else "_"
-            members.append(f"{_quoted(key)} colon {values[key]} {name}_rest::{state} %if {condition}")
+            member = self.member_rule(self.key_terminal(key), values[key])
+            members.append(f"{member} {name}_rest::{state} %if {condition}")
         # Names that the schema does not list come after the required ones, or a model might never get to those.
         if other_member:
             members.append(f"{other_member} {name}_rest::_ %if {is_complete}")
@@ -195,9 +212,15 @@ class _Writer:
         else:
             has_more = f"not(is_ones([0:{len(keys)}]))"
         self.rules[f"{name}_member::_"] = "\n  | ".join(members)
-        self.rules[f"{name}_rest::_"] = f'BLANK? "}}" %if {is_complete}\n  | comma {name}_member::_ %if {has_more}'
-        filled = f'"{{" BLANK? {name}_member::0'
-        return filled if required else f"{filled} | {_EMPTY}"
+        more = f"{self.separator} {name}_member::_ %if {has_more}"
+        self.rules[f"{name}_rest::_"] = f"{self.closing} %if {is_complete}\n  | {more}"
+        filled = f"{self.opening} {name}_member::0"
+        return filled if required else f"{filled} | {self.empty}"
+
+
+def json_rules(name: str, schema: Enforceable, order: Order) -> Rules:
+    """The rule `name`, and those that it needs."""
+    return JsonRules(name, schema.definitions, order).write(schema.root)
 
 
 def _conditions(are_required: list[bool], order: Order) -> tuple[list[str], str]:
@@ -233,10 +256,6 @@ def _intersection(parts: list[Keywords]) -> Keywords | None:
         if any(key in part and part.get(other) != merged.get(other) for part in parts for other in others):
             return None
     return merged
-
-
-def _quoted(key: str) -> str:
-    return literal(json.dumps(key, ensure_ascii=False))
 
 
 def _times(least: int, most: float | None) -> str:

@@ -21,6 +21,14 @@ class Block:
     """A string for each token would take ten times the memory."""
     id: str = field(default_factory=lambda: secrets.token_hex(12))
 
+    @classmethod
+    def of_call(cls, name: str, written_id: str) -> "Block":
+        """Models repeat the ids that they write. Such an id only ends the block's, where the next prompt finds it."""
+        block = cls("call", name)
+        if written_id:
+            block.id += f"-{written_id}"
+        return block
+
     @property
     def call_id(self) -> str:
         return f"call_{self.id}"

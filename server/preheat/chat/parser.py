@@ -1,23 +1,21 @@
 """Turns one choice's tokens into its output, and ends it at a stop string."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Literal
 
-from preheat.chat.calls import CallReader, CallSyntax, Found
+from preheat.chat.formats.base import ReplyFormat
+from preheat.chat.formats.parts.reply import Expectation, Reply
+from preheat.chat.formats.parts.stream import MarkerToken
 from preheat.chat.output import Block, Delta, Ending, Kind, Output
 from preheat.chat.request import Display, Relaxation
 from preheat.chat.scored_tokens import ScoredToken
-from preheat.chat.served_model import Tags
 from preheat.chat.stops import StopScanner, StopStrings
 from preheat.engine.messages import Token
 from preheat_model.text.detokenizer import Detokenizer
 from preheat_model.text.tokenizer import Tokenizer
-from preheat_model.text.tools import CALL_CLOSING, CALL_OPENING
-
-Thinking = Literal["possible", "open", "over"]
 
 _MAX_HELD_SCORES = 64  # A reply can go on for ever with an ending that may become a stop string.
 
@@ -27,15 +25,11 @@ class Reading:
     """How to read a prompt's replies."""
 
     tokenizer: Tokenizer
-    think_tags: Tags | None = None
-    thinking: Thinking = "over"
-    """As the prompt leaves it."""
-    call_tags: Tags | None = None
-    call_syntax: CallSyntax | None = None
-    ends_after_one_call: bool = False
+    reply_format: ReplyFormat | None = None
+    """With none, all of a reply is text."""
+    expected: Expectation = field(default_factory=Expectation)
     stops: Sequence[str] = ()
     min_tokens: int = 0
-    continues_text: bool = False
     scores_stop_token: bool = False
     limit: Literal["max_tokens", "context"] = "max_tokens"
     display: Display = field(default_factory=Display)
@@ -48,20 +42,19 @@ class Reading:
 
     def detokenizer(self) -> Detokenizer:
         shows_special = self.display.shows_special_tokens
-        return Detokenizer(self.tokenizer, continues_text=self.continues_text, shows_special=shows_special)
+        return Detokenizer(self.tokenizer, continues_text=self.expected.continues_text, shows_special=shows_special)
 
 
 class OutputParser:
-    """Line breaks around the reasoning belong to the template, which puts them back in the next turn's prompt."""
-
     def __init__(self, reading: Reading) -> None:
         self._reading, self.output = reading, Output()
         self._detokenizer = reading.detokenizer()
         self._scanner = StopScanner(reading.stop_strings, includes_stop=reading.display.includes_stop)
-        self._calls = CallReader(reading.call_syntax) if reading.call_syntax else None
-        self._thinking: Thinking = "over" if reading.display.reasoning == "inline" else reading.thinking
-        self._skips_breaks = self._thinking == "open" and not reading.continues_text
-        self._held_blanks: list[str] = []
+        reply_format = reading.reply_format
+        self._markers = reply_format.markers.by_id if reply_format else {}
+        self._reply = Reply(reading.expected, set(self._markers.values()))
+        self._reader = reply_format.read(self._reply) if reply_format else self._reply.read_text()
+        next(self._reader)  # Then the reply knows whether it begins with reasoning.
         self._held_scores: list[ScoredToken] = []
 
     def push(self, token: Token, delta: Delta) -> None:
@@ -110,82 +103,56 @@ class OutputParser:
 
     @property
     def _has_called_enough(self) -> bool:
-        return bool(self._reading.ends_after_one_call and self._calls and self._calls.num_calls)
+        return self._reading.expected.ends_after_one_call and self._reply.num_calls > 0
 
     def _read(self, token_id: int) -> bool:
         """Whether the token is part of the answer's text."""
-        opening, closing = self._reading.think_tags or (None, None)
-        was_thinking, tags = self._thinking == "open", self._reading.call_tags
-        if self._thinking != "over" and token_id == (closing if was_thinking else opening):
-            self._write(self._detokenizer.flush())
-            self._thinking = "over" if was_thinking else "open"
-            self._skips_breaks = True
-            self._held_blanks.clear()
-        elif self._calls and not was_thinking and token_id in (tags or ()):
-            self._write(self._detokenizer.flush())
-            self._thinking = "over"
-            self._held_blanks.clear()
-            self._take(self._calls.push_tag(CALL_OPENING if tags and token_id == tags.opening else CALL_CLOSING))
-        elif token_id in self._reading.stop_strings.marks and not (was_thinking or self._is_in_call):
-            self._write(self._detokenizer.flush() + self._reading.stop_strings.marks[token_id])
+        reply = self._reply
+        place = reply.place
+        stop_mark = self._reading.stop_strings.marks.get(token_id) if place == "text" else None
+        if marker := self._markers.get(token_id):
+            is_hidden = (
+                token_id in self._reading.tokenizer.special_ids and not self._reading.display.shows_special_tokens
+            )
+            reply.stream.unread += self._detokenizer.flush()
+            reply.stream.unread.append(MarkerToken.of(marker, stop_mark or ("" if is_hidden else marker)))
+        elif stop_mark:
+            reply.stream.unread += self._detokenizer.flush() + stop_mark
         else:
-            self._write(self._detokenizer.push(token_id))
-        if was_thinking or self._thinking == "open":
+            reply.stream.unread += self._detokenizer.push(token_id)
+        self._advance()
+        if "reasoning" in (place, reply.place):
             self.output.num_reasoning_tokens += 1
             return False
-        return not self._is_in_call
-
-    @property
-    def _is_in_call(self) -> bool:
-        return bool(self._calls and self._calls.is_in_call)
-
-    def _write(self, text: str) -> None:
-        if self._skips_breaks:
-            text = text.lstrip("\n")
-            self._skips_breaks = not text
-        if self._thinking == "open":
-            body = text.rstrip("\n")
-            if body:
-                self._add("reasoning", self._release_blanks() + body)
-            self._held_blanks.append(text[len(body) :])
-        elif self._thinking == "possible" and not text.strip():
-            self._held_blanks.append(text)
-        else:
-            self._thinking = "over"
-            if self._held_blanks:
-                text = self._release_blanks() + text
-            if self._calls:
-                self._take(self._calls.push(text))
-            elif not self._scanner.found:
-                self._add_answer(text)
-
-    def _release_blanks(self) -> str:
-        """They are joined only now, or each token of a long run of them would copy the whole run."""
-        blanks = "".join(self._held_blanks)
-        self._held_blanks.clear()
-        return blanks
+        return reply.place == "text"
 
     def _flush(self) -> None:
-        if self._thinking == "possible":
-            self._thinking = "over"
-        self._write(self._detokenizer.flush())
-        if self._calls:
-            self._take(self._calls.flush())
+        self._reply.stream.unread += self._detokenizer.flush()
+        self._reply.stream.has_ended = True
+        self._advance()
         self._add("text", self._scanner.release())
 
-    def _take(self, findings: Iterable[Found]) -> None:
-        for kind, run in groupby(findings, lambda found: found.kind):
-            text = "".join(found.text for found in run)
-            if self._scanner.found or (kind != "arguments" and self._reading.ends_after_one_call and self.output.calls):
-                return
+    def _advance(self) -> None:
+        """Lets the format read what has come, and takes what it has found."""
+        next(self._reader, None)
+        is_single = self._reading.expected.ends_after_one_call
+        for kind, run in groupby(self._reply.found, lambda found: found.kind):
+            found = list(run)
+            text = "".join([each.text for each in found])
+            if self._scanner.found or (is_single and kind != "arguments" and self.output.calls):
+                break
             if kind == "text":
                 self._add_answer(text)
             elif kind == "arguments":
                 self._add("call", text)
             else:
                 self._add("text", self._scanner.release())
-                self.output.blocks.append(Block("call", text))
-                self._delta.pieces.append((self.output.blocks[-1], ""))
+                if kind == "reasoning":
+                    self._add("reasoning", text)
+                else:
+                    self.output.blocks.append(Block.of_call(text, found[0].call_id))
+                    self._delta.pieces.append((self.output.blocks[-1], ""))
+        self._reply.found.clear()
 
     def _add_answer(self, text: str) -> None:
         if self.output.num_tokens <= self._reading.min_tokens:

@@ -6,14 +6,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
-from preheat.chat.calls import CallSyntax
+from preheat.chat.formats.parts.reply import Expectation, Thinking
 from preheat.chat.grammar import Grammar, reply_grammar
 from preheat.chat.lexicon import require_token_ids
-from preheat.chat.parser import Reading, Thinking
+from preheat.chat.parser import Reading
 from preheat.chat.prompt_limits import MAX_PROMPT_CHARACTERS, MAX_PROMPT_TOKENS, texts_of, too_much_prompt
 from preheat.chat.request import ChatRequest
 from preheat.chat.served_model import ServedModel
-from preheat.engine.messages import Job, ThinkingBudget
+from preheat.engine.messages import Job
+from preheat.engine.thinking import ThinkingBudget
 from preheat.errors import ContextLengthError, RequestError
 from preheat_model.errors import PromptTooLongError, TemplateError
 from preheat_model.sampling.params import SamplingParams
@@ -45,8 +46,8 @@ class Preparer:
         for path, token_ids in request.banned_token_ids.items():
             self._check_token_ids(token_ids, path)
             banned |= frozenset(token_ids)
-        if model.call_tags and request.conversation and request.conversation.tools and request.tool_use.mode == "none":
-            banned |= {model.call_tags.opening}
+        if request.forbids_calls:
+            banned |= model.reply_format.call_token_ids or frozenset()
         token_filter = model.token_filters.build(request)
 
         prepared: list[Prepared] = []
@@ -82,7 +83,7 @@ class Preparer:
                 banned_token_ids=banned,
                 token_filter=token_filter,
                 grammar=grammar.text if grammar else None,
-                thinking_budget=self._thinking_budget(reading.thinking),
+                thinking_budget=self._thinking_budget(reading.expected.thinking),
                 prediction=self._prediction(room),
                 prompt_logprobs=request.prompt_logprobs,
             )
@@ -166,43 +167,30 @@ class Preparer:
             limit="context" if request.max_tokens is None or request.max_tokens > room else "max_tokens",
         )
         if isinstance(source, RawPrompt):
-            return replace(reading, continues_text=True, scores_stop_token=True)
+            return replace(reading, expected=Expectation(continues_text=True), scores_stop_token=True)
         continues_text = (
             bool(prompt.spans) and prompt.spans[-1].stop == len(prompt.text) and source.ending == "open_message"
         )
-        thinking = self._thinking(prompt, continues_text)
-        reading = replace(reading, think_tags=model.think_tags, thinking=thinking, continues_text=continues_text)
-        if not (names := request.callable_tools.keys()):
-            return reading
-        is_bare = model.writes_bare_calls
-        syntax = CallSyntax(
-            names,
-            opener="brace" if is_bare else "token" if model.call_tags else "text",
-            may_follow_text=not (is_bare or request.answer_format),
-            is_required=request.tool_use.mode == "required",
+        expected = Expectation(
+            thinking=self._thinking(prompt, continues_text),
+            continues_text=continues_text,
+            reasons_inline=request.display.reasoning == "inline",
+            tools={name: function.get("parameters") for name, (_, function) in request.callable_tools.items()},
+            requires_call=request.tool_use.mode == "required",
+            has_formatted_answer=request.answer_format is not None,
+            ends_after_one_call=not request.tool_use.is_parallel,
         )
-        is_single = not request.tool_use.is_parallel
-        return replace(
-            reading, call_tags=None if is_bare else model.call_tags, call_syntax=syntax, ends_after_one_call=is_single
-        )
+        return replace(reading, reply_format=model.reply_format, expected=expected)
 
     def _thinking(self, prompt: Prompt, continues_text: bool) -> Thinking:
-        """By the last tag since the prompt's final turn began. Tags in the messages before it do not count."""
-        if (tags := self._model.think_tags) is None:
-            return "over"
+        """By the prompt's final turn. Markers in the messages before it do not count."""
         earlier = [
             span for span in prompt.spans if not continues_text or span.source.item != prompt.spans[-1].source.item
         ]
         first = prompt.count_tokens_before(earlier[-1].stop) if earlier else 0
-        for token_id in reversed(prompt.token_ids[first:]):
-            if token_id in tags:
-                return "open" if token_id == tags.opening else "over"
-            if token_id in self._model.tokenizer.special_ids:
-                break
-        return "over" if continues_text else "possible"
+        return self._model.reply_format.thinking_after(prompt.token_ids[first:], continues_text)
 
     def _thinking_budget(self, thinking: Thinking) -> ThinkingBudget | None:
-        max_tokens, tags = self._request.thinking_budget, self._model.think_tags
-        if max_tokens is None or tags is None or thinking == "over":
+        if (max_tokens := self._request.thinking_budget) is None or thinking == "over":
             return None
-        return ThinkingBudget(max_tokens, None if thinking == "open" else tags.opening, tags.closing)
+        return self._model.reply_format.thinking_budget(max_tokens, thinking)

@@ -97,6 +97,11 @@ class ChatRequest:
         return self.prompts[0] if isinstance(self.prompts[0], Conversation) else None
 
     @property
+    def forbids_calls(self) -> bool:
+        """Although the prompt shows tools."""
+        return bool(self.conversation and self.conversation.tools and self.tool_use.mode == "none")
+
+    @property
     def callable_tools(self) -> dict[str, tuple[int, Mapping[str, Any]]]:
         """By name: each function's place among the tools, and its definition."""
         tools = self.conversation.tools if self.conversation and self.tool_use.mode != "none" else ()

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from preheat.chat.bans import FilterBuilder
+from preheat.chat.formats.detection import detect_format
 from preheat.chat.lexicon import Lexicon
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, TemplateError
@@ -12,19 +13,6 @@ from preheat_model.sampling.params import SamplingParams
 from preheat_model.text.prompt import PromptBuilder
 from preheat_model.text.template_files import load_template
 from preheat_model.text.tokenizer import Tokenizer
-from preheat_model.text.tools import CALL_CLOSING, CALL_OPENING
-
-
-class Tags(NamedTuple):
-    """The ids of a pair of markup tokens."""
-
-    opening: int
-    closing: int
-
-    @classmethod
-    def of(cls, tokenizer: Tokenizer, opening: str, closing: str) -> "Tags | None":
-        first, second = tokenizer.control_id(opening), tokenizer.control_id(closing)
-        return None if first is None or second is None else cls(first, second)
 
 
 class ServedModel:
@@ -46,7 +34,10 @@ class ServedModel:
         for token in tokenizer.dropped_tokens:
             if token in framing or (token.startswith(("<", "[")) and chat_template.mentions(token)):
                 raise LoadError(f"The model has no embedding for {token}, which its prompts need.")
-        self.prompts = PromptBuilder(tokenizer, chat_template, default_variables=template_variables)
+        self.reply_format = detect_format(chat_template, tokenizer, template_variables)
+        self.prompts = PromptBuilder(
+            tokenizer, chat_template, default_variables=template_variables, adapter=self.reply_format
+        )
         try:
             # A checkpoint's own template may be meant for single questions.
             self.prompts.template.check(with_history=template is not None)
@@ -56,14 +47,7 @@ class ServedModel:
             ) from None
         self.lexicon = Lexicon(checkpoint, tokenizer)
         self.token_filters = FilterBuilder(tokenizer, vocab_size)
-        self.think_tags = Tags.of(tokenizer, "<think>", "</think>")
-        self.call_tags = Tags.of(tokenizer, CALL_OPENING, CALL_CLOSING)
-        self.writes_bare_calls = self.prompts.template.writes_bare_calls
         self.tokens_holding = lru_cache(256)(tokenizer.tokens_holding)
         self.sampling_defaults = SamplingParams.of_checkpoint(checkpoint.generation_config())
-        # A base model that is given ChatML does not list the token that ends a turn.
-        endings = [tokenizer.named_tokens.get("eos_token", "")]
-        if chat_template.mentions("<|im_end|>"):
-            endings.append("<|im_end|>")
-        ending_ids = {token_id for token_id in map(tokenizer.control_id, endings) if token_id is not None}
-        self.stop_token_ids = frozenset(each for each in checkpoint.stop_token_ids() | ending_ids if each < vocab_size)
+        stop_token_ids = self.reply_format.stop_token_ids(checkpoint.stop_token_ids())
+        self.stop_token_ids = frozenset(token_id for token_id in stop_token_ids if token_id < vocab_size)

@@ -84,8 +84,9 @@ class ChatService:
             is_new_turn = conversation and conversation.ending == "new_reply" and not request.truncation
             may_be_kept = request.scope.uses_cache and not self.was_erased(request, arrived_at)
             if self._preheats and conversation and is_new_turn and may_be_kept:
-                reply = output.as_message(with_reasoning=False)  # with it, the history is as it was just computed
-                self._preheater.note(conversation, reply, request.scope)
+                self._preheater.note(conversation, output.as_message(with_reasoning=False), request.scope)
+                if output.joined("reasoning"):  # A client may send it back, and the template may write it otherwise.
+                    self._preheater.note(conversation, output.as_message(with_reasoning=True), request.scope)
 
         return Completion(
             prepared=prepared,

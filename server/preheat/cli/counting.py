@@ -3,6 +3,7 @@
 from typing import Any
 
 from preheat.billing.prices import dollars
+from preheat.chat.formats.detection import detect_format
 from preheat.cli.samples import Sample
 from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
@@ -41,7 +42,9 @@ class TokenCounter:
         self._tokenizer = Tokenizer(checkpoint)
         override = read_text_file(settings.chat_template) if settings.chat_template else None
         template = load_template(checkpoint, self._tokenizer.named_tokens, override)
-        self._prompts = PromptBuilder(self._tokenizer, template, default_variables=settings.template_kwargs)
+        variables = settings.template_kwargs
+        reply_format = detect_format(template, self._tokenizer, variables)
+        self._prompts = PromptBuilder(self._tokenizer, template, default_variables=variables, adapter=reply_format)
 
     def count(self, sample: Sample) -> Json:
         try:

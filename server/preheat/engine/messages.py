@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from preheat.cache.diagnosis import Evidence
 from preheat.cache.keys import Scope, Selection
 from preheat.cache.prefix_cache import WEEK_SECONDS
+from preheat.engine.thinking import ThinkingBudget
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.sampling.params import Logprobs, SamplingParams
 from preheat_model.sampling.token_filter import TokenFilter
@@ -62,14 +63,6 @@ class WorkerConfig:
     quantize: Literal["int8"] | None = None
     speculates: bool = True
     cache: CacheConfig = field(default_factory=CacheConfig)
-
-
-class ThinkingBudget(NamedTuple):
-    max_tokens: int
-    """Between the tags. Then the closing tag is forced."""
-    opening: int | None
-    """None if the prompt has opened the reasoning."""
-    closing: int
 
 
 @dataclass(frozen=True, kw_only=True)

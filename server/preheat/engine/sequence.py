@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from preheat.cache.keys import Owner
 from preheat.cache.nodes import Visit
 from preheat.cache.pool import Lease
-from preheat.engine.messages import FinishReason, Job, ThinkingBudget
+from preheat.engine.messages import FinishReason, Job
 from preheat_model.sampling.grammar import Matcher
 from preheat_model.sampling.params import Draw, Sample, SamplingParams
-
-_OPENING_WITHIN = 4  # tokens of output, which leaves room for line breaks before the reasoning
 
 
 @dataclass(eq=False)
@@ -111,7 +109,12 @@ class Sequence:
             self.matcher = self.state.grammar.result().copy()
         if position - start < job.min_tokens:
             banned |= job.stop_token_ids
-        forced = job.thinking_budget and self._forced_at(position, history, job.thinking_budget)
+        forced = None
+        if budget := job.thinking_budget:
+            forced = budget.forced_at(position, history, start)
+            # A grammar allows reasoning only once, and with a ban it might leave no token to draw.
+            if not job.grammar and (reopening := budget.banned_at(position, history, start)):
+                banned = banned.union(reopening)
         return Draw(
             job.sampling,
             self.choice,
@@ -138,13 +141,3 @@ class Sequence:
         if sample.token_id in self.job.stop_token_ids:
             return "stop"
         return None if self.num_tokens_left else "length"
-
-    def _forced_at(self, position: int, history: "array[int]", budget: ThinkingBudget) -> int | None:
-        start = len(self.job.prompt)
-        if budget.opening is not None:
-            lead = history[start : min(start + _OPENING_WITHIN, position)]
-            if budget.opening not in lead:
-                return None
-            start += lead.index(budget.opening) + 1
-        is_spent = position - start == budget.max_tokens and budget.closing not in history[start:position]
-        return budget.closing if is_spent else None

@@ -1,0 +1,1 @@
+"""The pieces that several reply formats are made of."""
