@@ -42,7 +42,9 @@ _USUAL = [
 
 class CudaArrays(DeviceArrays):
     def softmax(self, logits: Array) -> Array:
-        return selection.softmax(logits) if logits.shape[1] > selection.SHORT_ROW else super().softmax(logits)
+        if logits.shape[1] > selection.SHORT_ROW:
+            return selection.softmax(logits)
+        return super().softmax(logits)
 
     def floor_at_mass(self, keys: Array, masses: Array, wanted: Array, count: int = 0) -> Array:
         return selection.floor_at_mass(keys, keys if masses is None else masses, wanted)
@@ -63,7 +65,8 @@ class _Feeds(CudaArrays):
 
     def __init__(self, backend: CudaBackend, size: int) -> None:
         super().__init__(backend.upload)
-        self._size, self._last = size, b""
+        self._size = size
+        self._last = b""
         self._buffer = torch.zeros(_MAX_FEEDS, size * _FEED_BYTES, dtype=torch.uint8, device=backend.device)
         self.rows = self._buffer[0].view(torch.int64)[:size]
         self.wanted: list[tuple[ValueOf, type]] = []
@@ -79,7 +82,8 @@ class _Feeds(CudaArrays):
         packed = np.zeros(self._buffer.shape, np.uint8)
         for target, table in zip(packed, tables, strict=False):
             padded = target.view(table.dtype)[: self._size * table[0].size].reshape(self._size, -1)
-            padded[:], padded[: len(table)] = table[-1], table.reshape(len(table), -1)
+            padded[:] = table[-1]
+            padded[: len(table)] = table.reshape(len(table), -1)
         if (content := packed.tobytes()) != self._last:  # greedy streams need no copy
             self._upload(packed, self._buffer)
             self._last = content

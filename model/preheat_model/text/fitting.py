@@ -40,7 +40,8 @@ _REWRITES: dict[Rewrite, list[Message] | None] = {
     roles.merge_leading_system: [_SYSTEM, _SYSTEM, _USER],
     roles.move_later_system: [_SYSTEM, _USER, _ASSISTANT, _SYSTEM, _USER],
     roles.move_all_system: [_SYSTEM, _USER],
-    roles.alternate_roles: None,  # templates differ in what they count as a turn, so this waits until one refuses
+    # Templates differ in what they count as a turn, so this is applied only once one refuses.
+    roles.alternate_roles: None,
     roles.content_as_parts: [_USER],
 }
 _ODDLY_SPACED_ARGUMENTS = '{"key":  "value"}'
@@ -103,7 +104,9 @@ class FittedTemplate:
 
     def adapt_arguments(self, message: Message, *, has_tools: bool) -> Message:
         """As text, arguments are rendered as the model wrote them, which keeps their KV useful."""
-        return message if self._takes_argument_text[has_tools] else tooling.parse_arguments(message)
+        if self._takes_argument_text[has_tools]:
+            return message
+        return tooling.parse_arguments(message)
 
     def render(
         self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any], *, opens_reply: bool = True

@@ -26,7 +26,8 @@ from preheat_model.text.traced import TEMPLATE, Source, Span, Traced
 LONG_CHARACTERS_PER_TOKEN = 8
 MAX_CONTROLS = 150_000
 
-_MEMO_BYTES, _ENTRY_OVERHEAD = 64 << 20, 1024
+_MEMO_BYTES = 64 << 20
+_ENTRY_OVERHEAD = 1024
 
 Ending = Literal["new_reply", "open_message", "closed_message"]
 
@@ -127,7 +128,8 @@ class PromptBuilder:
                 raise PromptTooLongError(len(prompt.token_ids))
             start = len(prompt.text) - len(text)
         else:
-            prompt, start = self._spell(source.content, max_tokens), 0
+            prompt = self._spell(source.content, max_tokens)
+            start = 0
         return replace(prompt, spans=[Span(start, len(prompt.text), Source("user", source.path))])
 
     def render(self, conversation: Conversation) -> Traced:
@@ -156,7 +158,9 @@ class PromptBuilder:
         stops = [*(start for start, _, _ in controls), len(text)]
         runs = [(text[start:stop], start > 0) for start, stop in zip(starts, stops, strict=True)]
 
-        token_ids, encoded, places = array("i"), self._encode(runs, owner, max_tokens), list[int]()
+        token_ids = array("i")
+        encoded = self._encode(runs, owner, max_tokens)
+        places = list[int]()
         if (num_tokens := len(controls) + sum(len(run.token_ids) for run in encoded)) > max_tokens:
             raise PromptTooLongError(num_tokens)
         for run, (_, _, control_id) in zip(encoded, controls, strict=False):

@@ -11,9 +11,10 @@ from typing import Any
 from preheat_model.text.template import Message, Tool
 from preheat_model.text.traced import describe, join
 
-CALL_OPENING, CALL_CLOSING = "<tool_call>", "</tool_call>"
+CALL_OPENING = "<tool_call>"
+CALL_CLOSING = "</tool_call>"
 
-_SHORT_ID_LENGTH = 9  # Mistral's templates take no other
+_SHORT_ID_LENGTH = 9  # Mistral's templates take no other length.
 SHORT_ID = re.compile(f"[a-zA-Z0-9]{{{_SHORT_ID_LENGTH}}}")
 _ENDS_WITH_SHORT_ID = re.compile(rf"[0-9a-f]{{24}}-({SHORT_ID.pattern})\Z")  # The model wrote that part.
 _TOOLS_OPENING = "You can call these functions, each given as a JSON schema:\n<tools>\n"
@@ -138,7 +139,9 @@ def _without_calls(message: Message) -> Message:
 
 
 def as_json(value: Any) -> str:
-    return value if isinstance(value, str) else describe(json.dumps(value, ensure_ascii=False), value)
+    if isinstance(value, str):
+        return value
+    return describe(json.dumps(value, ensure_ascii=False), value)
 
 
 def _short_id(call_id: str) -> str:
@@ -153,7 +156,9 @@ def _parsed(arguments: str) -> dict[str, Any]:
     """Arguments that were cut short, or are no JSON object for another reason, stay text inside one."""
     try:
         value = json.loads(arguments)
-        json.dumps(value, ensure_ascii=False).encode()  # refuses an escaped lone surrogate
+        json.dumps(value, ensure_ascii=False).encode()  # This refuses an escaped lone surrogate.
     except (ValueError, RecursionError):
         value = None
-    return value if isinstance(value, dict) else {"invalid_json": arguments}
+    if isinstance(value, dict):
+        return value
+    return {"invalid_json": arguments}

@@ -9,7 +9,10 @@ from pydantic_core import from_json, to_json
 
 
 def read_arguments(text: str, *, keeps_cut_string: bool = False) -> dict[str, Any] | None:
-    """As far as they go. A line break in a string, which models often leave unescaped, is let through."""
+    """Parse as much of the arguments as is there.
+
+    An unescaped line break in a string is accepted, as models write them.
+    """
     as_far_as_it_goes = partial(from_json, allow_partial="trailing-strings" if keeps_cut_string else True)
     for parse in (as_far_as_it_goes, _parse_leniently):
         with contextlib.suppress(ValueError, RecursionError):
@@ -19,5 +22,5 @@ def read_arguments(text: str, *, keeps_cut_string: bool = False) -> dict[str, An
 
 def _parse_leniently(text: str) -> Any:
     value = json.loads(text, strict=False)
-    to_json(value)  # which refuses a lone surrogate
+    to_json(value)  # This refuses a lone surrogate.
     return value

@@ -32,7 +32,7 @@ class Grammar(NamedTuple):
 
 
 def reply_grammar(request: ChatRequest, model: ServedModel, reading: Reading) -> Grammar | None:
-    """None if the reply is free. Reasoning always is."""
+    """The grammar for the reply, or None if it is unconstrained. Reasoning is never constrained."""
     tools = request.callable_tools
     use = request.tool_use
     limits_calls = tools and (use.names is not None or any(function.get("strict") for _, function in tools.values()))
@@ -104,7 +104,8 @@ def _argument_rules(name: str, function: Mapping[str, Any], path: str, notation:
     if not isinstance(schema, dict):
         raise RequestError(f"{path}: the parameters must be a JSON schema.", param=path)
     schema = schema | _ANY_OBJECT
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     # Arguments that nobody asked for would be valid, but of no use.
     if isinstance(properties, dict) and isinstance(required, list) and schema.keys() <= _PLAIN_OBJECT_KEYS:
         schema["additionalProperties"] = not all(isinstance(key, str) and key in properties for key in required)
@@ -151,5 +152,8 @@ def _blaming(path: str) -> Iterator[None]:
     try:
         yield
     except (GrammarError, RecursionError) as error:
-        reason = "its references go too deep" if isinstance(error, RecursionError) else error
+        if isinstance(error, RecursionError):
+            reason = "its references go too deep"
+        else:
+            reason = str(error)
         raise RequestError(f"{path} cannot be enforced: {reason}", param=path, code="invalid_schema") from None

@@ -16,7 +16,7 @@ Rules = dict[str, str]
 Order = Literal["schema", "required", "any"]
 """Which properties keep the schema's order: all, the required ones, or none."""
 
-_WHITESPACE = r" |\n{1,2}[ \t]{0,24}"  # bounded, or a model could fill its reply with it
+_WHITESPACE = r" |\n{1,2}[ \t]{0,24}"  # Whitespace is bounded, or a model could fill its reply with it.
 _HEX = "[0-9a-fA-F]"
 _UNICODE_ESCAPE = rf"u([0-9a-cA-Ce-fE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}})"
 _SHARED_RULES = {
@@ -37,8 +37,8 @@ _OTHER_KEYWORDS = {
     "array": {"prefixItems"},
     "string": {"format"},
 }
-_NUM_BITS = 64  # of a rule's parameter
-_MAX_PROPERTIES = 1024  # llguidance weighs only so many alternatives at one place
+_NUM_BITS = 64  # A rule's parameter has this many bits.
+_MAX_PROPERTIES = 1024  # This is limited by how many alternatives llguidance weighs at one place.
 
 
 def literal(text: str) -> str:
@@ -84,7 +84,8 @@ class JsonRules:
         keywords = {} if schema is True else schema
         key = self._allowance.dump(keywords)
         if key not in self._symbols:
-            name = self._symbols[key] = f"{self._prefix}_{len(self._symbols)}"  # first, since it may refer to itself
+            # The name comes first, since the rule may refer to itself.
+            name = self._symbols[key] = f"{self._prefix}_{len(self._symbols)}"
             if body := self._body(name, keywords):
                 self.rules[name] = body
             else:
@@ -94,7 +95,9 @@ class JsonRules:
     def _body(self, name: str, schema: Keywords) -> str | None:
         if "$ref" in schema or "allOf" in schema:
             merged = self._merged(schema)
-            return self.delegated_rule(name, schema) if merged is None else self.symbol_for(merged)
+            if merged is None:
+                return self.delegated_rule(name, schema)
+            return self.symbol_for(merged)
         if "anyOf" in schema:
             common = {key: value for key, value in schema.items() if key != "anyOf"}
             return self._any_of([{"allOf": [common, case]} if common else case for case in schema["anyOf"]])
@@ -107,7 +110,9 @@ class JsonRules:
             return self.delegated_rule(name, schema)
         if kind == "object":
             return self.object_rule(name, schema)
-        return self.array_rule(schema) if kind == "array" else self.string_rule(name, schema)
+        if kind == "array":
+            return self.array_rule(schema)
+        return self.string_rule(name, schema)
 
     def _any_of(self, cases: list[Schema]) -> str | None:
         return " | ".join(filter(None, map(self.symbol_for, cases))) or None
@@ -119,7 +124,7 @@ class JsonRules:
         self._allowance.dump(schema)
         own = {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}
         parts: list[Schema | None] = []
-        for key, value in schema.items():  # their order decides that of the properties
+        for key, value in schema.items():  # Their order decides the order of the properties.
             if key == "$ref":
                 parts.append(self._merged(self._definitions[value.removeprefix(DEFINITIONS)]))
             elif key == "allOf":
@@ -226,7 +231,7 @@ def json_rules(name: str, schema: Enforceable, order: Order) -> Rules:
 def _conditions(are_required: list[bool], order: Order) -> tuple[list[str], str]:
     """When each property may come, and when all the required ones have. Unless all keep order, those come first."""
     conditions = []
-    has_required = "true"  # that the required properties so far have been written
+    has_required = "true"  # This condition says that the required properties so far have been written.
     for bit, is_required in enumerate(are_required):
         if order == "schema":
             conditions.append(f"and(is_zeros([{bit}:{_NUM_BITS}]), {has_required})")

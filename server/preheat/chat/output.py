@@ -16,7 +16,7 @@ Ending = Literal["stop", "stop_string", "calls", "max_tokens", "context"]
 class Block:
     kind: Kind
     name: str = ""
-    """Of the tool that is called."""
+    """The name of the tool that is called."""
     utf8: bytearray = field(default_factory=bytearray)
     """A string for each token would take ten times the memory."""
     id: str = field(default_factory=lambda: secrets.token_hex(12))

@@ -47,25 +47,33 @@ class Reading:
 
 class OutputParser:
     def __init__(self, reading: Reading) -> None:
-        self._reading, self.output = reading, Output()
+        self._reading = reading
+        self.output = Output()
         self._detokenizer = reading.detokenizer()
         self._scanner = StopScanner(reading.stop_strings, includes_stop=reading.display.includes_stop)
         reply_format = reading.reply_format
         self._markers = reply_format.markers.by_id if reply_format else {}
         self._reply = Reply(reading.expected, set(self._markers.values()))
-        self._reader = reply_format.read(self._reply) if reply_format else self._reply.read_text()
+        if reply_format:
+            self._reader = reply_format.read(self._reply)
+        else:
+            self._reader = self._reply.read_text()
         next(self._reader)  # Then the reply knows whether it begins with reasoning.
         self._held_scores: list[ScoredToken] = []
 
     def push(self, token: Token, delta: Delta) -> None:
         """Add what `token` yields to the output, and to `delta`."""
-        self._delta, output = delta, self.output
+        self._delta = delta
+        output = self.output
         output.token_ids.append(token.token_id)
         delta.token_ids.append(token.token_id)
         output.num_predicted_tokens += token.was_predicted
         # A stop token that is not shown is billed all the same.
         is_shown = token.finish_reason != "stop" or self._reading.display.includes_stop
-        is_text = self._read(token.token_id) if is_shown else self._reading.scores_stop_token
+        if is_shown:
+            is_text = self._read(token.token_id)
+        else:
+            is_text = self._reading.scores_stop_token
         if is_text and token.logprobs:
             self._held_scores.append(ScoredToken(token.token_id, token.logprobs))
             output.logprobs.append(self._held_scores[-1])
@@ -96,9 +104,15 @@ class OutputParser:
 
     def _ending(self, token: Token) -> Ending | None:
         if self._has_called_enough:
-            return "calls" if token.finish_reason != "length" else self._reading.limit
+            if token.finish_reason != "length":
+                return "calls"
+            return self._reading.limit
         if token.finish_reason == "stop" or self._scanner.found:
-            return "calls" if self.output.calls else "stop_string" if self._scanner.found else "stop"
+            if self.output.calls:
+                return "calls"
+            if self._scanner.found:
+                return "stop_string"
+            return "stop"
         return self._reading.limit if token.finish_reason else None
 
     @property
@@ -163,7 +177,8 @@ class OutputParser:
     def _add(self, kind: Kind, text: str) -> None:
         if not text or (kind == "reasoning" and self._reading.display.reasoning == "hidden"):
             return
-        blocks, pieces = self.output.blocks, self._delta.pieces
+        blocks = self.output.blocks
+        pieces = self._delta.pieces
         if not blocks or blocks[-1].kind != kind:
             blocks.append(Block(kind))
         blocks[-1].utf8 += text.encode()

@@ -35,10 +35,13 @@ class Preparer:
     """A long prompt or a large schema takes a while, so use this in a thread."""
 
     def __init__(self, model: ServedModel, request: ChatRequest, max_context: int) -> None:
-        self._model, self._request, self._max_context = model, request, max_context
+        self._model = model
+        self._request = request
+        self._max_context = max_context
 
     def prepare(self) -> list[Prepared]:
-        request, model = self._request, self._model
+        request = self._request
+        model = self._model
         sampling = self._sampling()
         self._check_token_ids(request.stop_token_ids, "stop_token_ids")
         self._check_token_ids(request.allowed_token_ids, "allowed_token_ids")
@@ -71,7 +74,10 @@ class Preparer:
             if not prepared and (grammar := self._grammar(reading)):
                 reading = replace(reading, relaxations=grammar.relaxations)
             # Under a grammar there comes a point where nothing else can follow.
-            endings = frozenset() if request.ignore_eos and not grammar else model.stop_token_ids
+            if request.ignore_eos and not grammar:
+                endings: frozenset[int] = frozenset()
+            else:
+                endings = model.stop_token_ids
             job = Job(
                 prompt=prompt.token_ids,
                 max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
@@ -151,14 +157,17 @@ class Preparer:
         return sampling
 
     def _prediction(self, room: int) -> "array[int] | None":
-        text = self._request.prediction[: LONG_CHARACTERS_PER_TOKEN * room]  # the rest could not be written
-        return encode_in_slices(self._model.tokenizer, [(text, True)])[0].token_ids if text else None
+        text = self._request.prediction[: LONG_CHARACTERS_PER_TOKEN * room]  # The reply has no room for the rest.
+        if text:
+            return encode_in_slices(self._model.tokenizer, [(text, True)])[0].token_ids
+        return None
 
     def _check_token_ids(self, token_ids: Collection[int], path: str) -> None:
         require_token_ids(token_ids, self._model.vocab_size, path)
 
     def _reading(self, source: Conversation | RawPrompt, prompt: Prompt, room: int) -> Reading:
-        request, model = self._request, self._model
+        request = self._request
+        model = self._model
         reading = Reading(
             tokenizer=model.tokenizer,
             stops=request.stop,

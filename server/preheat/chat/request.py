@@ -33,7 +33,7 @@ class Relaxation(NamedTuple):
     """A constraint that the caller asked for and that is not enforced."""
 
     path: str
-    """Of the format or the tool."""
+    """The request's field that holds the format or the tool."""
     keyword: str
     """Its place in the schema."""
 
@@ -94,11 +94,13 @@ class ChatRequest:
 
     @property
     def conversation(self) -> Conversation | None:
-        return self.prompts[0] if isinstance(self.prompts[0], Conversation) else None
+        if isinstance(self.prompts[0], Conversation):
+            return self.prompts[0]
+        return None
 
     @property
     def forbids_calls(self) -> bool:
-        """Although the prompt shows tools."""
+        """Whether calls are forbidden although the prompt shows tools."""
         return bool(self.conversation and self.conversation.tools and self.tool_use.mode == "none")
 
     @property
@@ -106,8 +108,6 @@ class ChatRequest:
         """By name: each function's place among the tools, and its definition."""
         tools = self.conversation.tools if self.conversation and self.tool_use.mode != "none" else ()
         by_name = {tool["function"]["name"]: (index, tool["function"]) for index, tool in enumerate(tools)}
-        return (
-            by_name
-            if self.tool_use.names is None or not tools
-            else {name: by_name[name] for name in self.tool_use.names}
-        )
+        if self.tool_use.names is None or not tools:
+            return by_name
+        return {name: by_name[name] for name in self.tool_use.names}

@@ -25,7 +25,8 @@ class ServedModel:
         template: str | None = None,
         template_variables: Mapping[str, Any] | None = None,
     ) -> None:
-        self.name, self.vocab_size = name, vocab_size
+        self.name = name
+        self.vocab_size = vocab_size
         self.tokenizer = tokenizer = Tokenizer(checkpoint)
         if tokenizer.size > vocab_size:
             raise LoadError(f"The tokenizer has {tokenizer.size} tokens, but the model knows only {vocab_size}.")

@@ -5,12 +5,12 @@ from typing import Any
 from preheat.billing.prices import dollars
 from preheat.chat.formats.detection import detect_format
 from preheat.cli.samples import Sample
-from preheat.cli.settings import Settings
 from preheat.errors import SettingsError
 from preheat.files import read_text_file
+from preheat.startup.settings import Settings
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.config import ARCHITECTURES
 from preheat_model.errors import TemplateError
+from preheat_model.families.registry import all_families
 from preheat_model.text.prompt import Conversation, PromptBuilder
 from preheat_model.text.template_files import load_template
 from preheat_model.text.tokenizer import Tokenizer
@@ -51,11 +51,10 @@ class TokenCounter:
             prompt = self._prompts.build(sample.source)
         except TemplateError as error:
             raise SettingsError(f"{sample.name} with {self.model}: {error}") from None
-        num_tokens, by_source = len(prompt.token_ids), prompt.count_by_kind()
-        is_chat, context = (
-            isinstance(sample.source, Conversation),
-            self._stated("max_position_embeddings", "n_positions"),
-        )
+        num_tokens = len(prompt.token_ids)
+        by_source = prompt.count_by_kind()
+        is_chat = isinstance(sample.source, Conversation)
+        context = self._stated("max_position_embeddings", "n_positions")
         return {
             "model": self.model,
             "input": sample.name,
@@ -72,8 +71,9 @@ class TokenCounter:
 
     def vocabulary(self) -> Json:
         """A model that does not tie its embeddings has the table twice."""
-        rows, width = self._stated("vocab_size"), self._stated("hidden_size", "n_embd", "d_model", "dim")
-        is_tied = self._config.get("tie_word_embeddings", self._config.get("model_type") not in ARCHITECTURES)
+        rows = self._stated("vocab_size")
+        width = self._stated("hidden_size", "n_embd", "d_model", "dim")
+        is_tied = self._config.get("tie_word_embeddings", self._is_tied_by_default())
         parameters = rows and width and rows * width * (1 if is_tied else 2)
         return {
             "model": self.model,
@@ -82,6 +82,13 @@ class TokenCounter:
             "width": width,
             "embedding_parameters": parameters,
         }
+
+    def _is_tied_by_default(self) -> bool:
+        """A model of an unknown family is taken to tie its embeddings, as most older ones do."""
+        family = all_families().get(str(self._config.get("model_type")))
+        if family is None:
+            return True
+        return bool(family.defaults.get("tie_word_embeddings", False))
 
     def _stated(self, *names: str) -> int | None:
         return next((self._config[name] for name in names if name in self._config), None)

@@ -81,7 +81,7 @@ class Job:
     thinking_budget: ThinkingBudget | None = None
     prediction: "array[int] | None" = None
     prompt_logprobs: int | None = None
-    """Score the prompt's tokens, with so many rivals each. Stored KV gives no logits, so none is reused."""
+    """Score the prompt, with this many top logprobs a token. Stored KV gives no logits, so none is reused."""
     is_background: bool = False
     """Our own guess at a later prompt. It runs in short steps, and tells nothing about the traffic."""
 
@@ -94,7 +94,7 @@ class Job:
 
 class Submit(NamedTuple):
     jobs: dict[int, Job]
-    """By id. They travel together so that what they share, such as a grammar, is sent once."""
+    """The jobs by id. They travel together so that what they share, such as a grammar, is sent once."""
 
 
 class Cancel(NamedTuple):
@@ -104,7 +104,7 @@ class Cancel(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """A paused job computes nothing, and gives up its places and pages to any other that needs them."""
+    """A paused job computes nothing, and gives up its batch slots and pages to any other that needs them."""
 
     job_id: int
     is_paused: bool
@@ -143,7 +143,7 @@ class MeasureMemory(NamedTuple):
 
 class MemoryLimit(NamedTuple):
     read_rate: float
-    """The device's, in bytes a second."""
+    """How fast the device reads its memory, in bytes a second."""
     weight_bytes: int
     """What one step reads of the weights."""
 
@@ -196,7 +196,7 @@ class Ready:
     max_context: int
     bytes_per_token: int
     capacity_tokens: dict[str, int]
-    """By tier. Zero for one that is off."""
+    """The capacity of each tier. It is zero for one that is off."""
     disk_folder: Path | None
 
 
@@ -261,7 +261,7 @@ class Report(NamedTuple):
     events: list[Event]
     load: Load
     counts: Mapping[Counted, int]
-    """Since the last report."""
+    """What has been counted since the last report."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle would call into Python twice for each named tuple, and a report may hold hundreds of tokens."""

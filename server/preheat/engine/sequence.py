@@ -61,7 +61,7 @@ class Sequence:
     excess_surprise: float = 0.0
     shuns_drafts: bool = False
     next_guess_at: int = 0
-    """By the drafter's count of its proposals."""
+    """When the drafter next looks for a guess, by its count of proposals."""
 
     @property
     def num_known_tokens(self) -> int:
@@ -84,7 +84,8 @@ class Sequence:
     @property
     def num_tokens_behind(self) -> int:
         """Zero while loading or paused, and if the token in flight will be the last."""
-        job, num_known = self.job, len(self.token_ids) + self.num_pending_tokens
+        job = self.job
+        num_known = len(self.token_ids) + self.num_pending_tokens
         if self.is_loading or self.state.is_paused or 0 < job.max_tokens <= num_known - len(job.prompt):
             return 0
         return num_known - self.num_scheduled_tokens
@@ -98,12 +99,17 @@ class Sequence:
 
     @property
     def reusable_token_ids(self) -> "array[int]":
-        """Those whose logits it does not need. The last token always runs."""
+        """The tokens whose KV may come from the cache, since their logits are not needed.
+
+        The last token always runs.
+        """
         return self.token_ids[: self.state.num_scored_tokens if self.state.is_scoring else -1]
 
     def draw_at(self, position: int, history: "array[int]") -> Draw:
         """`history` is its tokens, followed by any draft."""
-        job, banned, start = self.job, self.job.banned_token_ids, len(self.job.prompt)
+        job = self.job
+        banned = self.job.banned_token_ids
+        start = len(self.job.prompt)
         if job.grammar and self.matcher is None:
             assert self.state.grammar
             self.matcher = self.state.grammar.result().copy()
