@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from preheat.allocator import release_free_pages
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -13,13 +15,17 @@ _LARGE_BYTES = 1 << 20
 
 
 class ThreadPool:
-    def __init__(self, name: str, num_threads: int) -> None:
+    def __init__(self, name: str, num_threads: int, *, releases_memory: bool = False) -> None:
         self._executor = ThreadPoolExecutor(num_threads, name)
+        self._releases_memory = releases_memory
 
     def run(
         self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> asyncio.Future[Result]:
-        return asyncio.get_running_loop().run_in_executor(self._executor, partial(work, *args, **kwargs))
+        done = asyncio.get_running_loop().run_in_executor(self._executor, partial(work, *args, **kwargs))
+        if self._releases_memory:
+            done.add_done_callback(lambda _: self._executor.submit(release_free_pages))
+        return done
 
 
 # Together these two stay within the 15 connections of SQLAlchemy's pool, with some left for the ledger.
@@ -28,7 +34,7 @@ STORAGE = ThreadPool("storage", 8)
 """For what may wait for a lock in the database, or for the disk."""
 
 SMALL_REQUESTS = ThreadPool("requests", 8)
-LARGE_REQUESTS = ThreadPool("large-requests", 1)
+LARGE_REQUESTS = ThreadPool("large-requests", 1, releases_memory=True)
 """These take turns, so the memory that their parsing and tokenizing need does not add up."""
 
 

@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import os
-import platform
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
 from fastapi import FastAPI
 
+from preheat.allocator import map_large_blocks
 from preheat.api.access import AccessRules
 from preheat.api.app import create_app
 from preheat.billing.bookkeeper import Bookkeeper
@@ -33,9 +32,6 @@ from preheat_model.families.registry import read_spec
 
 logger = logging.getLogger(__name__)
 
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-
 
 class Assembly(NamedTuple):
     app: FastAPI
@@ -47,7 +43,7 @@ class Assembly(NamedTuple):
 async def assembled(settings: Settings, config: WorkerConfig, operator_digest: str | None) -> AsyncIterator[Assembly]:
     """The worker is still loading. Leaving the context settles all bills, and stops it."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take the kernels' cores
-    _return_freed_memory()
+    map_large_blocks()
     request_log.logger.disabled = settings.no_request_log
     engine = Engine(config, max_jobs=settings.max_queue)
     await engine.spawn()
@@ -75,14 +71,6 @@ async def assembled(settings: Settings, config: WorkerConfig, operator_digest: s
             await asyncio.gather(chores, return_exceptions=True)
     finally:
         await engine.stop()
-
-
-def _return_freed_memory() -> None:
-    """After one large request, glibc would keep freed blocks of up to 32 MiB, in a heap for each thread."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 def _opened(database: Database) -> Database:
