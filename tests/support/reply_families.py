@@ -19,6 +19,8 @@ class Family(NamedTuple):
     written_call: str | None = None
     """For a template that does not render calls: how the model writes them, with their JSON in place of `%s`."""
     calls_once: bool = False
+    source: str = ""
+    """A template of our own, where the test data has none."""
 
 
 CHATML = "<|im_end|> <|im_start|>"
@@ -30,6 +32,16 @@ MISTRAL = "</s> [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [TOOL_RESULTS] [/TO
 GRANITE = "<|end_of_text|> <|start_of_role|> <|end_of_role|>"
 PHI = "<|endoftext|> <|end|> <|system|> <|user|> <|assistant|>"
 TAGGED_JSON = "<tool_call>\n%s\n</tool_call>"
+MISTRAL_LIST = """{{ tools | tojson }}
+{%- for message in messages %}
+    {%- for call in message.tool_calls %}
+        {{- raise_exception("An id has nine characters.") if call.id | length != 9 }}
+        {{- "[TOOL_CALLS][" if loop.first else ", " }}
+        {{- (call.function | tojson)[:-1] + ', "id": "' + call.id + '"}' }}
+        {{- "]" if loop.last }}
+    {%- endfor %}
+    {{- message.content + "</s>" if message.role == "assistant" else "[INST]" + message.content + "[/INST]" }}
+{%- endfor %}"""
 
 FAMILIES = {
     family.template.rpartition("/")[2]: family
@@ -46,6 +58,7 @@ FAMILIES = {
         Family("Muse-Glimmer", "Glimmer", "<|end_of_text|> <|start|> <|message|> <|eom|> <|eot|>", reasons=True),
         Family("Ministral-3-Reasoning", "Mistral", f"{MISTRAL} [THINK] [/THINK]", reasons=True),
         Family("Mistral-Small-3.2", "Mistral", MISTRAL),
+        Family("Mistral-list", "MistralList", MISTRAL, source=MISTRAL_LIST),
         Family("granite-3.3", "Granite3", f"{GRANITE} <|tool_call|>", written_call="<|tool_call|>[%s]"),
         Family("ibm-granite/granite-3.1-1b-a400m-instruct", "Granite3", written_call="<|tool_call|>[%s]"),
         Family(
@@ -69,7 +82,7 @@ def save_tokenizer(family, smol_folder, templates, folder):
         tokenizer.add_special_tokens({"eos_token": special[0]})
         tokenizer.add_tokens([AddedToken(text, special=True, normalized=False) for text in special])
         tokenizer.add_tokens([AddedToken(text, normalized=False) for text in family.markup.split()])
-        tokenizer.chat_template = (templates / f"{family.template}.jinja").read_text()
+        tokenizer.chat_template = family.source or (templates / f"{family.template}.jinja").read_text()
     tokenizer.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps({"eos_token_id": tokenizer.eos_token_id}))
     return tokenizer
