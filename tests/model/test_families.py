@@ -1,11 +1,13 @@
 """Each family against transformers, and the CPU back end's promise of the same bits for each."""
 
+import copy
 import json
 import random
 from functools import partial
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from preheat.startup.assembly import worker_config
@@ -20,7 +22,7 @@ from preheat_model.families.registry import read_spec
 from preheat_model.fingerprint import fingerprint
 from preheat_model.hub import HubRepository
 from preheat_model.weights.stored import StoredWeights
-from tests.support.checkpoints import all_logits, load_decoder, mean_kl, run
+from tests.support.checkpoints import all_logits, load_decoder, mean_kl, randomize, run
 from tests.support.families import FAMILIES, save_family
 from tests.support.steps import random_sequences, reference, run_interleaved
 
@@ -139,7 +141,7 @@ def real_config(test_data, name):
 
 
 @pytest.mark.parametrize("name", BILLIONS)
-def test_real_configs_have_the_parameters_that_transformers_counts(test_data, name):
+def test_real_configs_have_their_published_sizes(test_data, name):
     raw = real_config(test_data, name)
     spec = read_spec(raw)
     assert CpuBackend.obstacle(spec) is None
@@ -169,3 +171,25 @@ def test_a_model_that_will_not_fit_is_refused_before_its_weights_are_fetched(tes
     with pytest.raises(LoadError, match=r"Too little memory on cpu for the model's weights: 67\d.* GiB needed"):
         worker_config(Settings(model="some/model", device="cpu"))
     assert asked == [False]
+
+
+@pytest.mark.parametrize("name", BILLIONS)
+@torch.no_grad()
+def test_real_configs_cut_down_agree_with_transformers(test_data, tmp_path, name):
+    """Each keeps its own spelling, defaults, rotations and size of head."""
+    raw = real_config(test_data, name)
+    del raw["quantization_config"]
+    text = raw.get("text_config", raw)
+    sizes = {"vocab_size": 203, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 6, "pad_token_id": 0}
+    text |= sizes | {"num_attention_heads": 4, "num_key_value_heads": 2}
+    smaller = {"num_experts": 9, "num_local_experts": 9, "moe_intermediate_size": 16, "num_global_key_value_heads": 1}
+    text |= {field: size for field, size in (smaller | {"sliding_window": 50}).items() if text.get(field)}
+    if "layer_types" in text:
+        text["layer_types"] = text["layer_types"][:6]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(text))
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32), 0.05)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    logits = all_logits(load_decoder(tmp_path, reference), TOKEN_IDS[:128])
+    assert mean_kl(model(TOKEN_IDS[None, :128]).logits[0], logits) < 1e-8
