@@ -61,7 +61,7 @@ def main() -> None:
     rounds = [(read_rate(sparse), read_rate(dense)) for _ in range(options.rounds)]
     ours, theirs = np.median(rounds, axis=0)
     print(f"Decoding reads {ours / 1e9:.1f} GB/s: {ours / max(plain_rate, theirs):.0%} of the memory limit,", end=" ")
-    print(f"the better of the dense model's {theirs / 1e9:.1f} and a plain sum's {plain_rate / 1e9:.1f}.")
+    print(f"the better of the dense model's {theirs / 1e9:.1f} and torch's {plain_rate / 1e9:.1f}.")
     for num_tokens in (64, 128, 256, 512):
         rounds = [
             (arithmetic_rate(sparse, num_tokens), arithmetic_rate(dense, num_tokens)) for _ in range(options.rounds)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+_ROW_LENGTH = 4096
+
 
 def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 8) -> float:
     times = []
@@ -19,5 +21,7 @@ def best_seconds(work: Callable[[], object], device: torch.device, repeats: int 
 
 def measure_read_rate(device: torch.device, num_bytes: int) -> float:
     """Measure reads in bytes a second. `num_bytes` should be several times the size of the device's caches."""
-    stored = torch.ones(num_bytes // 4, device=device)
-    return stored.nbytes / best_seconds(stored.sum, device)
+    stored = torch.ones(num_bytes // (4 * _ROW_LENGTH), _ROW_LENGTH, device=device)
+    # A product reads several rows at once, which a CPU's memory delivers faster than one stream.
+    ways: list[Callable[[], object]] = [stored.sum, lambda: stored @ stored[0]]
+    return stored.nbytes / min(best_seconds(way, device) for way in ways)
