@@ -1,6 +1,7 @@
 """The parts of a message's content, in every dialect, as the text that the model reads."""
 
 import base64
+import codecs
 import json
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -9,7 +10,8 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 
 from preheat.api.body import Json, JsonObject, Location, ShortList, WireModel, invalid, path_of, validated
 from preheat.api.cache_markers import Markable
-from preheat.chat.prompt_limits import json_length, require_prompt_room
+from preheat.api.json_reader import MAX_WIDE_BYTES
+from preheat.chat.prompt_limits import json_length, require_prompt_room, too_much_prompt
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 _FILES = ("document", "file", "input_file")
@@ -120,7 +122,7 @@ def _read_file(fields: Json, role: str, location: Location) -> str | None:
         case {"source": {"type": "content"}}:
             text = "\n".join(_read_nested(fields["source"], "content", role, [*location, "source"]))
         case {"source": {"type": "base64", "data": str(data)}} | {"file_data": str(data)}:
-            text = _decoded_text(data)
+            text = _decoded_text(data, location)
     if text is None:
         return None
     require_prompt_room(len(text), path_of(location))
@@ -128,13 +130,17 @@ def _read_file(fields: Json, role: str, location: Location) -> str | None:
     return "\n".join([*_labelled(labels), text])
 
 
-def _decoded_text(data: str) -> str | None:
+def _decoded_text(data: str, location: Location) -> str | None:
     """The text in base64 data, or in a data URL that holds such. None for any other kind of file."""
     encoded = data.rpartition(";base64,")[2].replace("\n", "").replace("\r", "")
     try:
-        text = base64.b64decode(encoded, validate=True).decode("utf-8-sig")
+        raw = base64.b64decode(encoded, validate=True)
+        is_whole = len(raw) <= MAX_WIDE_BYTES  # As text, more could take four times its size.
+        text = codecs.getincrementaldecoder("utf-8-sig")().decode(raw[:MAX_WIDE_BYTES], final=is_whole)
     except ValueError:
         return None
     if "\0" in text or text.startswith("%PDF-"):
         return None
+    if not is_whole:
+        raise too_much_prompt(MAX_WIDE_BYTES, "bytes in a text file", path_of(location))
     return text
