@@ -10,7 +10,7 @@ import pytest
 from preheat.billing.database import Database
 from preheat.billing.key_file import stored_key_digest
 from preheat.billing.keys import KeyRing, digest_key
-from preheat.billing.pins import PinBook, Prefixes
+from preheat.billing.pins import PinStore, Prefixes
 from preheat.billing.usage import UsageQuery, read_usage, spending_of
 from preheat.cache.keys import Scope
 from preheat.cache.stores.disk import DiskSettings
@@ -28,7 +28,7 @@ def test_the_key_the_pin_and_the_pinned_pages_open(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "data")
     assert stored_key_digest(folder) == (digest_key("ph-example"), None)
     prompt = Prefixes(SCOPE.owner, "model", array("i", PROMPT))
-    assert PinBook(Database(folder)).settle(prompt, [], arrived_at=time.time(), max_tokens=1000).covered_tokens == 40
+    assert PinStore(Database(folder)).settle(prompt, [], arrived_at=time.time(), max_tokens=1000).covered_tokens == 40
     simulation = Simulation(disk=DiskSettings(folder, 1 << 20, 1))
     simulation.flush()
     assert simulation.run([*PROMPT, 1], scope=SCOPE) == 40

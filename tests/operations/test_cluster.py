@@ -8,7 +8,7 @@ import sys
 import openai
 import pytest
 
-from preheat.chat.shared_state import ErasureBoard
+from preheat.chat.shared_state import ErasureLog
 from preheat.cluster.affinity import affinity_of
 from tests.support.live import LiveServer, cached, user, wait_for
 from tests.support.storage import Store
@@ -44,7 +44,7 @@ def test_a_restart_does_not_repeat_the_servers_own_erasure(tiny_folder, postgres
     with LiveServer(tiny_folder, *store.flags) as live:
         live.http.delete("/v1/cache").raise_for_status()
         wait_for((tmp_path / "erasures-done").exists)
-    assert ErasureBoard(store.database).undone() == []
+    assert ErasureLog(store.database).pending() == []
 
 
 def test_all_turns_of_a_conversation_have_one_affinity():

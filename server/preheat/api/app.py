@@ -30,18 +30,18 @@ from preheat.errors import RequestError
 
 def create_app(service: ChatService, rules: AccessRules, *, keep_alive_seconds: float) -> FastAPI:
     app = FastAPI(title="Preheat", version=version("preheat"), redoc_url=None)
-    app.add_middleware(AccessControl, keys=KeyRing(service.bookkeeper.database), rules=rules)
+    app.add_middleware(AccessControl, keys=KeyRing(service.accounts.database), rules=rules)
     if rules.cors_origins:
         anything = ["*"]
         app.add_middleware(CORSMiddleware, list(rules.cors_origins), anything, anything, expose_headers=anything)
-    app.state.lookups = Lookups(service.limiter)
+    app.state.lookups = Lookups(service.accounts.limiter)
     app.add_middleware(CanonicalPaths)
     gateway = Gateway(service, keep_alive_seconds)
     for routes in (completion_routes, response_routes, message_routes, token_routes):
         app.include_router(routes(gateway))
     app.include_router(model_routes(service))
     app.include_router(cache_routes(service))
-    app.include_router(usage_routes(service.bookkeeper.database))
+    app.include_router(usage_routes(service.accounts.database))
     for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
 

@@ -46,7 +46,7 @@ def cache_routes(service: ChatService) -> APIRouter:
         pins = [
             {"id": pin.digest.hex()[:16], "tokens": pin.num_tokens, "ttl_seconds": pin.ttl_seconds}
             | {"expires_at": int(pin.expires_at), "model": model}
-            for _, model, pin in await STORAGE.run(service.pins.list_live, tenant)
+            for _, model, pin in await STORAGE.run(service.accounts.pins.list_live, tenant)
         ]
         return {"object": "cache", "tiers": tiers, "pins": pins}
 
@@ -59,7 +59,9 @@ def cache_routes(service: ChatService) -> APIRouter:
         body = await pool_for(len(data)).run(parse_body, data, EraseBody)
         if body.model_extra:
             raise invalid([min(body.model_extra)[:80]], "is not a field of this route")
-        await service.erase(Selection.of(key_of(request).tenant, body.cache_salt if cache_salt is None else cache_salt))
+        if cache_salt is None:
+            cache_salt = body.cache_salt
+        await service.accounts.erasures.erase(Selection.of(key_of(request).tenant, cache_salt))
         return {"object": "cache", "deleted": True}
 
     return router

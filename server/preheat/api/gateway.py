@@ -32,11 +32,11 @@ class Gateway:
 
     async def read(self, request: Request, kind: type[Body]) -> tuple[Body, ChatRequest]:
         key = key_of(request)
-        self.service.limiter.take(key, "requests", 1)
+        self.service.accounts.limiter.take(key, "requests", 1)
 
         def parse(data: bytes) -> tuple[Body, ChatRequest]:
             body = parse_body(data, kind)
-            body.recall(self.service.histories, key.tenant)
+            body.recall(self.service.accounts.histories, key.tenant)
             chat = body.neutral(key.tenant)
             _ = chat.num_characters  # They are counted now, so that the event loop does not have to.
             return body, chat
@@ -48,7 +48,7 @@ class Gateway:
         self, request: Request, kind: type[Body], reply: Callable[[Body, ChatRequest, Completion], Reply]
     ) -> Response:
         key = key_of(request)
-        limiter = self.service.limiter
+        limiter = self.service.accounts.limiter
         request_id = kind.id_prefix + request.scope.get(AFFINITY, "") + secrets.token_hex(12)
         headers = {"x-request-id": request_id, "request-id": request_id}
         try:

@@ -70,7 +70,7 @@ def token_routes(gateway: Gateway) -> APIRouter:
     model = gateway.service.model
 
     async def answer(request: Request, work: Callable[[bytes], Json]) -> Response:
-        service.limiter.take(key_of(request), "requests", 1)
+        service.accounts.limiter.take(key_of(request), "requests", 1)
         data = await read_body(request)
         return await pool_for(len(data)).run(lambda: json_response(work(data)))
 

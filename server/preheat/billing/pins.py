@@ -75,7 +75,7 @@ class Prefixes:
         return b"".join(digest[: BLOCK_DIGEST.itemsize] for digest in digests)
 
 
-class PinBook:
+class PinStore:
     def __init__(self, database: Database, *, min_tokens: int = 0) -> None:
         self._database = database
         self._min_tokens = max(min_tokens, 1)

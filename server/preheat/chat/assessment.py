@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from preheat.billing.pins import PinBook, Pinning, PinStatus, Prefixes
+from preheat.billing.pins import Pinning, PinStatus, PinStore, Prefixes
 from preheat.billing.prices import Prices
 from preheat.billing.receipt import PROMPT_SOURCES, PromptUse, Receipt
 from preheat.cache.keys import Retention
@@ -42,7 +42,7 @@ class Assessment:
 
 
 class Assessor:
-    def __init__(self, model: ServedModel, engine: Engine, pins: PinBook) -> None:
+    def __init__(self, model: ServedModel, engine: Engine, pins: PinStore) -> None:
         self._model = model
         self._engine = engine
         self._pins = pins

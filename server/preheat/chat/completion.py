@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preheat.billing.ledger import Outcome
-from preheat.billing.tab import Tab
+from preheat.billing.reservation import Reservation
 from preheat.chat.assessment import Assessment
 from preheat.chat.metrics import Metrics
 from preheat.chat.output import Delta, Output
@@ -47,10 +47,10 @@ class Completion:
 
     prepared: list[Prepared]
     room: ReplyRoom
-    ticket: Submission
+    submission: Submission
     metrics: Metrics
     arrived_at: float
-    tab: Tab
+    reservation: Reservation
     assess: Callable[[Prompt, Reuse, bool], Coroutine[Any, Any, Assessment]]
     """The flag says whether the whole prompt has been computed. Only then are its pins made."""
     on_reply: Callable[[Output], None]
@@ -64,7 +64,7 @@ class Completion:
             for index, (prompt, job, reading) in enumerate(self.prepared)
         ]
         self.outputs = [parser.output for run in self.runs for parser in run.parsers]
-        self._runs_by_job = dict(zip(self.ticket.job_ids, self.runs, strict=True))
+        self._runs_by_job = dict(zip(self.submission.job_ids, self.runs, strict=True))
         self._first_token_at: float | None = None
         self._last_token_at: float | None = None
         self._num_unfinished = len(self.outputs)
@@ -74,7 +74,7 @@ class Completion:
         self._has_news = asyncio.Event()
         self._error: Exception | None = None
         self._settling: asyncio.Task[Assessment] | None = None
-        self.id = self.tab.request_id
+        self.id = self.reservation.request_id
         self._following = asyncio.create_task(self._follow_worker())
 
     async def deltas(self) -> AsyncIterator[list[Delta]]:
@@ -84,7 +84,7 @@ class Completion:
                 deltas = list(self._unread.values())
                 self._unread = {}
                 self._num_unread_tokens = 0
-                self.ticket.hold(0)
+                self.submission.hold(0)
                 yield deltas
             elif self._error:
                 raise self._error
@@ -94,7 +94,7 @@ class Completion:
 
     async def assessment(self) -> Assessment:
         """The receipt so far, and the cache report."""
-        total = Assessment.of_nothing(self.tab.prices)
+        total = Assessment.of_nothing(self.reservation.prices)
         for run in self.runs:
             if run.assessing:
                 total += await asyncio.shield(run.assessing)
@@ -119,26 +119,26 @@ class Completion:
     async def _follow_worker(self) -> None:
         try:
             while self._num_unfinished:
-                await self._take_events(await self.ticket.next_events())
+                await self._take_events(await self.submission.next_events())
         except Exception as error:  # The reader raises it.
             self._error = error
             self._has_news.set()
         self.close()
 
     async def _settle(self, outcome: Outcome) -> Assessment:
-        total = Assessment.of_nothing(self.tab.prices)
+        total = Assessment.of_nothing(self.reservation.prices)
         try:
             if outcome == "completed" and self.outputs[0].num_tokens:
                 self.on_reply(self.outputs[0])
-            with contextlib.closing(self.ticket):
+            with contextlib.closing(self.submission):
                 cut_short = await self._withdraw() if outcome == "cancelled" else []
             total = sum([await self._assess_part(*each) for each in cut_short], await self.assessment())
         except RequestError:  # The worker has failed.
             outcome = "failed"
         finally:
             self.metrics.add(outcome, total)
-            log_ending(self.id, self.tab.key, outcome, total, self.arrived_at, self._first_token_at)
-            await self.tab.settle(outcome, total.receipt)
+            log_ending(self.id, self.reservation.key, outcome, total, self.arrived_at, self._first_token_at)
+            await self.reservation.settle(outcome, total.receipt)
         return total
 
     async def _withdraw(self) -> list[tuple[Run, int]]:
@@ -149,11 +149,15 @@ class Completion:
         try:
             if isinstance(self._error, RequestError) and self._error.is_our_fault:
                 raise self._error
-            counts = await asyncio.gather(*map(self.ticket.withdraw, self.ticket.job_ids))
+            counts = await asyncio.gather(*map(self.submission.withdraw, self.submission.job_ids))
         finally:
-            self.ticket.deliver(RequestError("The request was cancelled."))  # It ends the task, after the last event.
+            self.submission.deliver(
+                RequestError("The request was cancelled.")
+            )  # It ends the task, after the last event.
             await self._following
-        await self._take_events(self.ticket.take_events())  # If one prompt had failed, the others went on until now.
+        await self._take_events(
+            self.submission.take_events()
+        )  # If one prompt had failed, the others went on until now.
         return [
             (run, len(run.prompt.token_ids) if count is None else count)
             for run, count in zip(self.runs, counts, strict=True)
@@ -174,7 +178,7 @@ class Completion:
                 self._take_news(event)
                 has_output |= isinstance(event, Prefilled)
         if has_output:
-            self.ticket.hold(self._num_unread_tokens)
+            self.submission.hold(self._num_unread_tokens)
             self._time_tokens()
             self._has_news.set()
 
@@ -188,7 +192,7 @@ class Completion:
         if not parser.output.num_tokens:  # The first token was reserved with the prompt.
             is_allowed = True
         elif is_allowed:
-            is_allowed = self._num_allowed_tokens < self.tab.allowance or await self.tab.extend()
+            is_allowed = self._num_allowed_tokens < self.reservation.allowance or await self.reservation.extend()
             self._num_allowed_tokens += is_allowed
         # It is fetched only now, since the reader may have taken the deltas during the wait above.
         delta = self._delta_of(run, token.choice)
@@ -200,7 +204,7 @@ class Completion:
         if delta.ending:
             self._num_unfinished -= 1
             if not token.finish_reason:
-                self.ticket.stop_choice(token.job_id, token.choice)
+                self.submission.stop_choice(token.job_id, token.choice)
         return True
 
     def _take_news(self, event: Admitted | Scored | Prefilled) -> None:

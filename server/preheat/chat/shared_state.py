@@ -1,4 +1,4 @@
-"""What servers on one PostgreSQL share besides the books: stored replies, and word of erasures."""
+"""What servers on one PostgreSQL share besides the ledger: stored replies, and a log of erasures."""
 
 import contextlib
 import secrets
@@ -59,7 +59,7 @@ def _named(tenant: str, reply_id: str) -> list[sa.ColumnElement[bool]]:
     return [histories.c.tenant == tenant, histories.c.id == reply_id.replace("\0", "")]
 
 
-class ErasureBoard:
+class ErasureLog:
     """KV is local, so each server must erase its own. A file notes how far it got, in case it was down meanwhile."""
 
     def __init__(self, database: Database) -> None:
@@ -79,7 +79,7 @@ class ErasureBoard:
             )
             connection.execute(insert.on_conflict_do_update(index_elements=["tenant", "owner"], set_=news))
 
-    def undone(self) -> list[tuple[int, Selection | None]]:
+    def pending(self) -> list[tuple[int, Selection | None]]:
         """None for this server's own. Those must be noted too, or the next start would take them for another's."""
         query = erasures.select().where(erasures.c.number > self._num_done).order_by(erasures.c.number)
         with self._database.transaction() as connection:

@@ -33,8 +33,8 @@ Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights
   Context   {context}
   Cache     {info.bytes_per_token:,} bytes per token; {", ".join(rooms)}
   Prompts   {_describe_storage(info.disk_folder, leftovers)}
-  Ledger    {service.bookkeeper.database}
-  Prices    {describe_prices(service.prices)}
+  Ledger    {service.accounts.database}
+  Prices    {describe_prices(service.accounts.prices)}
 
 Send this twice, and compare the `usage` of the replies:
 

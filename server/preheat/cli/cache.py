@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from preheat.billing.database import Database
-from preheat.billing.pins import PinBook
+from preheat.billing.pins import PinStore
 from preheat.cache.keys import Selection
 from preheat.cache.stores.catalog import TenantUse
 from preheat.cache.stores.folder import erase_stored, existing_folder
@@ -22,7 +22,7 @@ def show_cache(database: Database, *, as_json: bool) -> None:
     data_dir = database.data_dir
     with existing_folder(data_dir) as folder:
         use = {row.tenant: row for row in folder.catalog.use_by_tenant(time.time())} if folder else {}
-    pins = Counter(tenant for tenant, _, _ in PinBook(database).list_live())
+    pins = Counter(tenant for tenant, _, _ in PinStore(database).list_live())
     rows = [(use.get(tenant) or TenantUse(tenant, 0, 0, 0, 0), pins[tenant]) for tenant in sorted({*use, *pins})]
     if as_json:
         print(
@@ -41,7 +41,7 @@ def show_cache(database: Database, *, as_json: bool) -> None:
 
 def clear_cache(database: Database, selection: Selection) -> None:
     num_pages = erase_stored(database.data_dir, selection)
-    PinBook(database).erase(selection)
+    PinStore(database).erase(selection)
     print(f"Erased {num_pages:,} pages and their pins from {database.data_dir}.")
     print("A running server keeps what is in its memory: DELETE /v1/cache.")
 

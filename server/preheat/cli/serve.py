@@ -76,7 +76,7 @@ class _DrainingServer(uvicorn.Server):
 
 async def _serve(settings: Settings, config: WorkerConfig, listener: socket.socket, key_digest: str | None) -> None:
     async with assembled(settings, config, key_digest) as (app, service, leftovers):
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_prices, settings, service)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_prices, settings, service.accounts)
         engine = service.engine
         server = _DrainingServer(app, engine, settings)
         url = _url_of(listener)
@@ -100,7 +100,7 @@ async def _serve(settings: Settings, config: WorkerConfig, listener: socket.sock
         await server.serve([listener])
         if supervisor.done():
             supervisor.result()
-        await service.finish_billing()  # The worker must still be running, to say what it computed.
+        await service.accounts.finish_billing()  # The worker must still be running, to say what it computed.
         supervisor.cancel()
 
 

@@ -44,7 +44,7 @@ class Replica:
             self._supervisor.result()
 
     async def reload_prices(self) -> None:
-        reload_prices(self._settings, self._service)
+        reload_prices(self._settings, self._service.accounts)
 
     async def metrics(self) -> list[Metric]:
         families = list(self._service.metrics.registry.collect())

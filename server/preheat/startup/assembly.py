@@ -13,11 +13,11 @@ from fastapi import FastAPI
 from preheat.allocator import map_large_blocks
 from preheat.api.access import AccessRules
 from preheat.api.app import create_app
-from preheat.billing.bookkeeper import Bookkeeper
 from preheat.billing.database import Database
 from preheat.billing.prices import describe_prices
 from preheat.cache.stores.leftovers import Leftovers
 from preheat.chat import request_log
+from preheat.chat.accounts import Accounts
 from preheat.chat.served_model import ServedModel
 from preheat.chat.service import ChatService
 from preheat.console.routes import add_console
@@ -42,31 +42,34 @@ class Assembly(NamedTuple):
 @contextlib.asynccontextmanager
 async def assembled(settings: Settings, config: WorkerConfig, operator_digest: str | None) -> AsyncIterator[Assembly]:
     """The worker is still loading. Leaving the context settles all bills, and stops it."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its thread pool would take the kernels' cores
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its thread pool would take the kernels' cores.
     map_large_blocks()
     request_log.logger.disabled = settings.no_request_log
     engine = Engine(config, max_jobs=settings.max_queue)
     await engine.spawn()
     try:
-        bookkeeper = Bookkeeper(_opened(settings.database()))
+        database = _opened(settings.database())
         model = _served_model(settings, config)
-        prices = settings.read_prices()
-        _ = model.tokenizer.vocabulary  # now, while the worker loads, so that no request waits for it
-        service = ChatService(model, engine, prices, bookkeeper, preheats=not settings.no_preheat)
+        accounts = Accounts(database, settings.read_prices(), min_pin_tokens=config.cache.min_tokens)
+        _ = model.tokenizer.vocabulary  # It is built while the worker loads, so that no request waits for it.
+        service = ChatService(model, engine, accounts, preheats=not settings.no_preheat)
         rules = AccessRules(operator_digest, not settings.allow_no_key, settings.cors_origins)
         leftovers = Leftovers(settings.data_dir.absolute(), config.cache.expiry_seconds)
         if settings.cache_disk == 0:
             await asyncio.to_thread(leftovers.expire)
         chores = asyncio.gather(
-            bookkeeper.run(), service.follow_erasures(), leftovers.keep_expiring(), return_exceptions=True
+            accounts.ledger_writer.run(),
+            accounts.erasures.follow_other_servers(),
+            leftovers.keep_expiring(),
+            return_exceptions=True,
         )
         try:
             app = create_app(service, rules, keep_alive_seconds=settings.keep_alive_seconds)
             add_console(app)
             yield Assembly(app, service, leftovers)
         finally:
-            await service.finish_billing()
-            await bookkeeper.flush()
+            await accounts.finish_billing()
+            await accounts.ledger_writer.flush()
             chores.cancel()
             await asyncio.gather(chores, return_exceptions=True)
     finally:
@@ -85,14 +88,14 @@ def _opened(database: Database) -> Database:
     return database
 
 
-def reload_prices(settings: Settings, service: ChatService) -> None:
+def reload_prices(settings: Settings, accounts: Accounts) -> None:
     """Requests that have started keep the prices that they started with."""
     try:
-        service.prices = settings.read_prices()
+        accounts.prices = settings.read_prices()
     except SettingsError as error:
         logger.error("The prices stay as they were. %s", error)
     else:
-        logger.info("Reloaded the prices from %s, %s.", settings.prices, describe_prices(service.prices))
+        logger.info("Reloaded the prices from %s, %s.", settings.prices, describe_prices(accounts.prices))
 
 
 def worker_config(settings: Settings) -> WorkerConfig:

@@ -21,15 +21,17 @@ logger = logging.getLogger(__name__)
 def response_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(prefix="/v1/responses")
     service = gateway.service
+    histories = service.accounts.histories
+    erasures = service.accounts.erasures
 
     def reply(body: ResponseBody, chat: ChatRequest, completion: Completion) -> ResponseReply:
         async def keep(response: Json) -> None:
-            if body.store and chat.conversation and not service.was_erased(chat, completion.arrived_at):
+            if body.store and chat.conversation and not erasures.was_erased(chat.scope, completion.arrived_at):
                 # A later response does not inherit the instructions.
                 messages = list(chat.conversation.messages[bool(body.instructions) :])
                 messages += (output.as_message(with_reasoning=True) for output in completion.outputs if output.blocks)
                 try:
-                    await STORAGE.run(service.histories.put, chat.scope, response["id"], History(messages, response))
+                    await STORAGE.run(histories.put, chat.scope, response["id"], History(messages, response))
                 except StorageError as error:  # The response has been paid for, so it is sent all the same.
                     logger.error("%s The response %s was not stored.", error, response["id"])
                     response["store"] = False
@@ -55,13 +57,13 @@ def response_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/{response_id}")
     async def retrieve_response(request: Request, response_id: str) -> Response:
-        if not (history := await STORAGE.run(service.histories.get, key_of(request).tenant, response_id)):
+        if not (history := await STORAGE.run(histories.get, key_of(request).tenant, response_id)):
             raise _not_found(response_id)
         return json_response(history.reply)
 
     @router.delete("/{response_id}")
     async def delete_response(request: Request, response_id: str) -> Json:
-        if not await STORAGE.run(service.histories.delete, key_of(request).tenant, response_id):
+        if not await STORAGE.run(histories.delete, key_of(request).tenant, response_id):
             raise _not_found(response_id)
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 

@@ -9,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from preheat.billing.database import REVISION, Database
-from preheat.billing.pins import PinBook, PinRequest, Prefixes
+from preheat.billing.pins import PinRequest, PinStore, Prefixes
 from preheat.billing.tables import metadata
 from preheat.cache.keys import Scope
 from preheat.errors import StorageError
@@ -24,7 +24,7 @@ def clock(monkeypatch):
 
 def settle(folder, *pin_requests, first=0, scope=Scope(), model="m", max_tokens=10**6, **options):
     prompt = Prefixes(scope.owner, model, array("i", range(first, first + 2000)))
-    book = PinBook(Database(folder, options.pop("url", None)), min_tokens=options.pop("min_tokens", 0))
+    book = PinStore(Database(folder, options.pop("url", None)), min_tokens=options.pop("min_tokens", 0))
     return book.settle(
         prompt,
         [PinRequest(*pin_request) for pin_request in pin_requests],
@@ -48,7 +48,7 @@ def test_a_pin_made_while_a_request_waited_does_not_cover_it(tmp_path, clock):
     clock[0] += 1
     settle(tmp_path, (100, 300))
     prompt = Prefixes(Scope().owner, "m", array("i", range(2000)))
-    assert PinBook(Database(tmp_path)).settle(prompt, [], arrived_at=arrived_at, max_tokens=1000).covered_tokens == 0
+    assert PinStore(Database(tmp_path)).settle(prompt, [], arrived_at=arrived_at, max_tokens=1000).covered_tokens == 0
 
 
 def test_a_quote_neither_makes_nor_renews(tmp_path, clock):
@@ -129,4 +129,4 @@ def test_the_migrations_build_the_declared_schema_and_refuse_a_newer_one(store):
         assert connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == REVISION
         connection.exec_driver_sql("UPDATE alembic_version SET version_num = '99'")
     with pytest.raises(StorageError, match="newer release"):
-        PinBook(Database(store.data_dir, store.url)).list_live()
+        PinStore(Database(store.data_dir, store.url)).list_live()

@@ -30,7 +30,7 @@ class _Task:
     done: asyncio.Future[Any] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
 
-class Bookkeeper:
+class LedgerWriter:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._liveness = LivenessLock(database.data_dir)
