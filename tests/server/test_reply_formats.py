@@ -73,11 +73,11 @@ def example(reader, offered):
 
 def test_what_the_template_renders_is_read_accepted_and_rendered_again(reader):
     assert type(reader.model.reply_format).__name__ == reader.family.reply_format
-    written, expected = example(reader, tools())
-    free = reader.prepare(tools())
-    grammars = [reader.prepare(tools(), tool_use=REQUIRED), reader.prepare(tools(strict=True))]
+    written, expected = example(reader, tools(strict=True))
+    strict = reader.prepare(tools(strict=True))
+    grammars = [reader.prepare(tools(), tool_use=REQUIRED), strict]
     for token_ids in (reader.spell(written), written):
-        for prepared in (*grammars, free):
+        for prepared in (*grammars, reader.prepare(tools())):
             output, streamed = reader.read(prepared, token_ids)
             assert (blocks(output), output.ending) == (expected, "calls")
             assert "".join(streamed) == "".join(block.text for block in output.blocks)
@@ -89,8 +89,8 @@ def test_what_the_template_renders_is_read_accepted_and_rendered_again(reader):
         for index, call in enumerate(message["tool_calls"]):
             call["id"] = f"a1b2c3d4{index}"
     results = [{"role": "tool", "content": "Done.", "tool_call_id": call["id"]} for call in message["tool_calls"]]
-    next_prompt = reader.prepare(tools(), [USER, message, *results]).prompt
-    computed = reader.encode(free.prompt.text + reader.official.decode(written))
+    next_prompt = reader.prepare(tools(strict=True), [USER, message, *results]).prompt
+    computed = reader.encode(strict.prompt.text + reader.official.decode(written))
     assert next_prompt.token_ids[: len(computed)].tolist() == computed
 
 
@@ -294,10 +294,26 @@ def test_what_models_write_beside_their_templates(readers, name, written, expect
 
 @pytest.mark.parametrize(
     ("name", "written"),
-    [("Qwen3-Coder", function()), ("granite-3.3", f"<tool_call>[{JSON_CALL}]"), ("Phi-4-mini", f"[{JSON_CALL}]")],
+    [
+        ("Qwen3-Coder", "See.\n<function=%s>\n</function>\n</tool_call>"),
+        ("granite-3.3", 'See.<tool_call>[{"name": "%s", "arguments": {}}]'),
+        ("granite-3.3", '[{"name": "%s", "arguments": {}}]'),
+    ],
 )
-def test_a_call_cannot_pass_a_strict_grammar_as_text(readers, name, written):
-    assert not readers(name).accepts(readers(name).prepare(tools(strict=True)), readers(name).encode(written))
+def test_a_call_with_another_opening_follows_a_strict_grammar_too(readers, name, written):
+    reader = readers(name)
+    prepared = reader.prepare(tools(strict=True))
+    assert reader.accepts(prepared, reader.encode(written % "edit_all"))
+    assert not reader.accepts(prepared, reader.encode(written % "edit"))
+
+
+def test_granite_gets_back_a_call_whose_name_came_last(readers):
+    reader = readers("granite-3.1-1b-a400m-instruct")
+    written = '<tool_call>[{"arguments": {"code": "Oslo", "count": 2}, "name": "edit"}]'
+    prepared = reader.prepare(tools())
+    message = reader.read(prepared, reader.encode(written))[0].as_message(with_reasoning=True)
+    assert message["tool_calls"][0]["function"]["name"] == "edit"
+    assert reader.prepare(tools(), [USER, message]).prompt.text.startswith(prepared.prompt.text + written)
 
 
 def test_no_call_can_begin_when_calls_are_forbidden(reader):
@@ -305,7 +321,7 @@ def test_no_call_can_begin_when_calls_are_forbidden(reader):
     prepared = reader.prepare(tools(), tool_use=ToolUse("none"))
     if prepared.job.grammar:
         assert not reader.accepts(prepared, written)
-    elif reader.family.special not in (FAMILIES["gemma-3"].special, FAMILIES["llama-3.1-instruct"].special):
+    elif set(written) & reader.model.reply_format.markers.by_id.keys():
         assert prepared.job.banned_token_ids.intersection(written)
     assert not reader.read(prepared, written)[0].calls
 

@@ -60,7 +60,7 @@ FAMILIES = {
         Family("Mistral-Small-3.2", "Mistral", MISTRAL),
         Family("Mistral-list", "MistralList", MISTRAL, source=MISTRAL_LIST),
         Family("granite-3.3", "Granite3", f"{GRANITE} <|tool_call|>", written_call="<|tool_call|>[%s]"),
-        Family("ibm-granite/granite-3.1-1b-a400m-instruct", "Granite3", written_call="<|tool_call|>[%s]"),
+        Family("ibm-granite/granite-3.1-1b-a400m-instruct", "Granite3", written_call="<tool_call>[%s]"),
         Family(
             "Phi-4-mini",
             "Phi4",

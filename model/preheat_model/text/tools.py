@@ -54,12 +54,15 @@ def calls_as_text(messages: list[Message]) -> list[Message]:
     return stray_results_as_text([_fold_calls(message) for message in messages])
 
 
-def calls_as_list(messages: list[Message], opening: str, closing: str = "") -> list[Message]:
+def calls_as_list(
+    messages: list[Message], opening: str, closing: str = "", *, names_last: bool = False
+) -> list[Message]:
     """A message's calls become a JSON list at the end of its text. Results keep their role."""
     folded = []
     for message in messages:
         if calls := message.get("tool_calls"):
-            listing = opening + "[" + join(map(_call_as_json, calls), ", ") + "]" + closing
+            objects = [_call_as_json(call, name_last=names_last) for call in calls]
+            listing = opening + "[" + join(objects, ", ") + "]" + closing
             message = _without_calls(message) | {"content": message["content"] + listing}
         folded.append(message)
     return folded
@@ -129,9 +132,9 @@ def _fold_calls(message: Message) -> Message:
     return _without_calls(message) | {"content": join(filter(None, [message["content"], *calls]), "\n")}
 
 
-def _call_as_json(call: Message) -> str:
-    name: str = call["function"]["name"]
-    return '{"name": "' + name + '", "arguments": ' + as_json(call["function"]["arguments"]) + "}"
+def _call_as_json(call: Message, *, name_last: bool = False) -> str:
+    members = ['"name": "' + call["function"]["name"] + '"', '"arguments": ' + as_json(call["function"]["arguments"])]
+    return "{" + join(reversed(members) if name_last else members, ", ") + "}"
 
 
 def _without_calls(message: Message) -> Message:

@@ -75,7 +75,9 @@ class Preheater:
 
     def _next_history(self, turn: _Turn, max_context: int) -> "array[int]":
         """The next prompt, up to where its new message begins."""
-        following = {"role": "tool" if "tool_calls" in turn.reply else "user", "content": "x"}
+        following = {"role": "user", "content": "x"}
+        if calls := turn.reply.get("tool_calls"):  # Some templates write the call's id or name before its result.
+            following = {"role": "tool", "content": "x", "tool_call_id": calls[0]["id"]}
         messages = [*turn.conversation.messages, turn.reply, following]
         conversation = replace(turn.conversation, messages=messages)
         prompt = self._prompts.build(conversation, owner=turn.scope, max_tokens=max_context - 1)

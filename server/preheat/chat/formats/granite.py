@@ -16,11 +16,12 @@ from preheat_model.text.template import Message, Tool
 from preheat_model.text.tools import calls_as_list
 
 _OPENING = "<|tool_call|>"
+_SPELLED_OPENING = "<tool_call>"
 
 
 class Granite3(JsonListFormat):
     reasoning = ReasoningTags("<think>", "</think>", may_be_spelled=True)
-    openings = (_OPENING, "<tool_call>")
+    openings = (_OPENING, _SPELLED_OPENING)
     endings = ("<|end_of_text|>",)
 
     @classmethod
@@ -28,7 +29,11 @@ class Granite3(JsonListFormat):
         return clues.template.mentions("<|start_of_role|>") and clues.template.mentions(_OPENING)
 
     def adapt_messages(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-        return calls_as_list(messages, _OPENING)
+        if self.template.mentions("available_tools"):
+            return calls_as_list(messages, _OPENING)
+        # Granite 3.1 spells a tag of its own, and puts the name last unless a grammar has it come first.
+        has_grammar = any(tool["function"].get("strict") for tool in tools)
+        return calls_as_list(messages, _SPELLED_OPENING, names_last=not has_grammar)
 
     def adapt_variables(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"thinking": variables.get("enable_thinking", False), **variables}

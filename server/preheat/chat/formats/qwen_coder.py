@@ -46,13 +46,19 @@ class QwenCoder(InlineFormat):
             yield from _TAGS.read(reply, name, CALL_CLOSING)
 
     def call_rule(self, name: str, arguments: str) -> str:
-        header = self.markers.rule(f"\n{_FUNCTION}{name}>\n")
-        return rf'{header} {arguments} "\n" {self.markers.rule(CALL_CLOSING)}'
+        """From the name on, where both openings meet."""
+        return rf'{self.markers.rule(name + ">")} "\n" {arguments} "\n" {self.markers.rule(CALL_CLOSING)}'
 
     def call_rules(self, arguments: Mapping[str, str], is_single: bool) -> Rules:
-        """Nemotron also writes a line break after its last call."""
         rules = super().call_rules(arguments, is_single)
-        return rules | {"after_opening": rules["after_opening"] + r' "\n"?'}
+        return rules | {
+            "named_call": rules["call"],
+            "call": rf'"\n{_FUNCTION}" named_call',
+        }
+
+    def rule_after(self, opening: str) -> str:
+        """Nemotron also writes a line break after its last call."""
+        return r'after_opening "\n"?' if opening == CALL_OPENING else "named_call others"
 
     def argument_rules(self, name: str, schema: Enforceable, order: Order) -> Rules:
         return TaggedRules(name, schema.definitions, order, _TAGS).write(schema.root)

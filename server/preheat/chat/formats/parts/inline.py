@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import ClassVar
 
 from preheat.chat.formats.base import Allowed, ReplyFormat
-from preheat.chat.formats.parts.markers import lacking
 from preheat.chat.formats.parts.reasoning import ReasoningTags
 from preheat.chat.formats.parts.reply import Expectation, Reply, Thinking
 from preheat.chat.formats.parts.stream import BLANKS, TrailingBlanks, Wait, shown
@@ -19,7 +18,7 @@ class InlineFormat(ReplyFormat):
 
     reasoning: ClassVar[ReasoningTags] = ReasoningTags("<think>", "</think>")
     openings: ClassVar[tuple[str, ...]]
-    """The markers that begin a call. A grammar allows only the first."""
+    """The markers that may begin a call. The first is the usual one."""
     closings: ClassVar[tuple[str, ...]] = ()
     inner_markers: ClassVar[tuple[str, ...]] = ()
     bare_opening: ClassVar[str] = ""
@@ -120,20 +119,25 @@ class InlineFormat(ReplyFormat):
 
     def call_rules(self, arguments: Mapping[str, str], is_single: bool) -> Rules:
         """The rules `calls`, and `after_opening` for all of them that follows the first marker."""
-        others = "" if is_single else f"({self.markers.rule(self.separator, self.openings[0])} call)*"
+        others = f"({self.markers.rule(self.separator, self.openings[0])} call)*"
         return {
-            "calls": f"{self.markers.rule(self.openings[0])} after_opening",
-            "after_opening": f"call {others}",
+            "calls": " | ".join(f"{self.markers.rule(each)} {self.rule_after(each)}" for each in self.openings),
+            "after_opening": "call others",
+            "others": '""' if is_single else others,
             "call": " | ".join(self.call_rule(name, rule) for name, rule in arguments.items()),
         }
 
+    def rule_after(self, opening: str) -> str:
+        return "after_opening"
+
     def free_rules(self) -> Rules:
-        """The rule `answer`: any text that holds no call, and then calls that follow their rules."""
-        first, *others = self.openings
-        limits = ["/(?s:.+)/", *(lacking(opening) for opening in others if opening not in self.markers.ids)]
-        if self.bare_opening:
-            limits.append(r"~/\s*(\[\s*)?\{(?s:.*)/")
-        rules = {"PROSE": " & ".join(limits)}
-        if first in self.markers.ids:
-            return rules | {"answer": "PROSE? calls?"}
-        return rules | {"answer": "PROSE? | lead after_opening", "lead[lazy]": f"PROSE? {self.markers.rule(first)}"}
+        """The rule `answer`: any text, until an opening marker binds the model to the rules for calls."""
+        rules = {"PROSE": "/(?s:.+)/"}
+        answers = ["PROSE?"]
+        for index, opening in enumerate(self.openings):
+            lead = f"PROSE? {self.markers.rule(opening)}"
+            if opening not in self.markers.ids:
+                rules[f"lead_{index}[lazy]"] = lead
+                lead = f"lead_{index}"
+            answers.append(f"{lead} {self.rule_after(opening)}")
+        return rules | {"answer": " | ".join(answers)}

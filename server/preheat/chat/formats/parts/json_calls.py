@@ -1,5 +1,6 @@
 """Calls that are written as JSON. Their arguments are passed on as they come, and just as they were written."""
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -64,10 +65,11 @@ def _pass_arguments(reply: Reply, nesting: _Nesting, *, outer_depth: int) -> Wai
         reply.add_arguments(nesting.take(reply.stream.take()))
 
 
-def read_json_call(reply: Reply, *, is_bare: bool) -> Wait[bool]:
+def read_json_call(reply: Reply, *, is_bare: bool, is_spaced: bool = False) -> Wait[bool]:
     """An object with a name and arguments. With no marker before it, it must name one of the tools.
 
     After a marker, a name that the model made up is still a call. The client will tell it so.
+    Arguments that cannot be streamed are written anew, with a space after commas and colons if `is_spaced`.
     """
     stream = reply.stream
     nesting = _Nesting()
@@ -84,7 +86,7 @@ def read_json_call(reply: Reply, *, is_bare: bool) -> Wait[bool]:
                 return True
         if (depth and not nesting.depth) or (is_bare and _is_plain_json(written)):
             break
-    return _add_whole_call(reply, "".join(written), is_bare)
+    return _add_whole_call(reply, "".join(written), is_bare, is_spaced)
 
 
 def _stream_call(reply: Reply, name: str, nesting: _Nesting) -> Wait[None]:
@@ -104,7 +106,7 @@ def _is_plain_json(written: list[str]) -> bool:
     return not any(start.startswith(key) or key.startswith(start) for key in _FIRST_KEYS)
 
 
-def _add_whole_call(reply: Reply, written: str, is_bare: bool) -> bool:
+def _add_whole_call(reply: Reply, written: str, is_bare: bool, is_spaced: bool) -> bool:
     """A call that could not be streamed: its keys are in another order, or its arguments missing or quoted."""
     try:
         fields = from_json(written)
@@ -119,7 +121,8 @@ def _add_whole_call(reply: Reply, written: str, is_bare: bool) -> bool:
     if is_bare and (name not in reply.expected.tools or fields.keys() - {"type", "parameters"}):
         return False
     reply.start_call(name)
-    reply.add_arguments(to_json(arguments, inf_nan_mode="null").decode())
+    text = to_json(arguments, inf_nan_mode="null").decode()
+    reply.add_arguments(json.dumps(json.loads(text), ensure_ascii=False) if is_spaced else text)
     reply.end_call()
     return True
 
@@ -140,7 +143,7 @@ class JsonListFormat(InlineFormat):
         yield from stream.skip()
         yield from stream.accept("[")
         yield from stream.skip()
-        while (yield from read_json_call(reply, is_bare=not opening)):
+        while (yield from read_json_call(reply, is_bare=not opening, is_spaced=True)):
             yield from stream.skip(JSON_FILLER)
             if not (yield from stream.find("{")):
                 return
@@ -153,3 +156,11 @@ class JsonListFormat(InlineFormat):
         others = "" if is_single else '(", " call)*'
         calls = f'" "? "[" call {others} "]" {self.markers.rule(*self.closings[:1])}'
         return super().call_rules(arguments, is_single) | {"after_opening": calls}
+
+    def free_rules(self) -> Rules:
+        """A reply that starts with a list of objects could be read as calls, so it must follow their rules."""
+        rules = super().free_rules()
+        return rules | {
+            "PROSE": rules["PROSE"] + r" & ~/\s*\[\s*\{(?s:.*)/",
+            "answer": rules["answer"] + " | after_opening",
+        }

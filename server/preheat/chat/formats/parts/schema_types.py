@@ -5,7 +5,6 @@ from typing import Any
 
 ALL_TYPES = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
 
-_MAX_PARTS = 256
 _TYPE_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
@@ -35,15 +34,16 @@ def _own_types(schema: dict[str, Any]) -> list[Any]:
 def _parts(root: Any, schemas: list[Any]) -> Iterator[dict[str, Any]]:
     """These schemas, and those that they refer to or are made of. References may form a loop."""
     pending = list(schemas)
-    for _ in range(_MAX_PARTS):
-        if not pending:
-            return
-        if not isinstance(schema := pending.pop(), dict):
+    seen = set()
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in seen:
             continue
+        seen.add(id(schema))
         yield schema
         for keyword in ("anyOf", "oneOf", "allOf"):
             if isinstance(schema.get(keyword), list):
-                pending += schema[keyword][:_MAX_PARTS]
+                pending += schema[keyword]
         if isinstance(schema.get("$ref"), str):
             pending.append(_target(root, schema["$ref"]))
 
