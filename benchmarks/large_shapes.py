@@ -5,6 +5,7 @@ import json
 import random
 import string
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from preheat.api.body import MAX_BODY_BYTES, MAX_FIELD_CHARACTERS
@@ -134,12 +135,20 @@ def cases(longest_token: int, longest_bytes: int) -> list[Case]:
     listed = []
     for route, request in _BY_ROUTE.items():
         for shape, text in _TEXTS.items():
-            listed.append(Case(route, shape, lambda request=request, text=text: request(text())))
+            listed.append(Case(route, shape, partial(_with_text, request, text)))
         for shape, value in _UNKNOWN_FIELDS.items():
-            listed.append(Case(route, shape, lambda request=request, value=value: request("Hi", **value())))
+            listed.append(Case(route, shape, partial(_with_fields, request, value)))
     for route in "/v1/quote", "/v1/messages/count_tokens", "/tokenize":
         listed += [Case(route, shape, body) for shape, body in _CONVERSATIONS.items()]
     return listed + _other_inputs(longest_token, longest_bytes) + _large_replies(longest_token, longest_bytes)
+
+
+def _with_text(request: Callable[..., Json], text: Callable[[], str]) -> Json:
+    return request(text())
+
+
+def _with_fields(request: Callable[..., Json], fields: Callable[[], Json]) -> Json:
+    return request("Hi", **fields())
 
 
 def _other_inputs(longest_token: int, longest_bytes: int) -> list[Case]:

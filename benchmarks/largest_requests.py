@@ -48,8 +48,14 @@ class Result(NamedTuple):
 def save_tiny_model(model: str, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(Checkpoint.fetch_any(model).folder)
     tokenizer.save_pretrained(folder)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=CONTEXT, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        max_position_embeddings=CONTEXT,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
     config.architectures = ["LlamaForCausalLM"]
     config.eos_token_id = tokenizer.eos_token_id
     config.save_pretrained(folder)
