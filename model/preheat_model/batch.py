@@ -40,7 +40,8 @@ class Batch:
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> Self:
         starts, stops, all_pages, num_logits = zip(*chunks, strict=True)
-        lengths, width = list(map(sub, stops, starts)), pages_for(max(stops))
+        lengths = list(map(sub, stops, starts))
+        width = pages_for(max(stops))
         page_table = np.zeros((len(chunks), width), np.int32)
         for row, pages in enumerate(all_pages):
             page_table[row, : len(pages)] = pages if len(pages) <= width else pages[:width]

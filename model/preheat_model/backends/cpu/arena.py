@@ -9,7 +9,8 @@ from torch import Tensor
 
 from preheat_model.backends.memory import lazy_zeros
 
-_CHUNK_BYTES, _CACHE_LINE = 1 << 28, 64
+_CHUNK_BYTES = 1 << 28
+_CACHE_LINE = 64
 
 
 class Arena:
@@ -22,7 +23,8 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if len(self._free) < size:
             self._free = lazy_zeros([max(size, _CHUNK_BYTES)], torch.uint8, huge_pages=True)
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype).view(*shape)
 
 

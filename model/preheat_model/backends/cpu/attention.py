@@ -33,8 +33,9 @@ from preheat_model.backends.cpu.vectors import (
 from preheat_model.batch import PAGE_SIZE
 
 BLOCK = 128
-TILE_ROWS = 96  # the most (token, query head) pairs in one task
-_NO_PEAK = -3e38  # of a block that lies before a query's window. Merging its empty result changes no bit.
+TILE_ROWS = 96  # A task has at most this many (token, query head) pairs.
+# This is the peak of a block that lies before a query's window. Merging its empty result changes no bit.
+_NO_PEAK = -3e38
 
 
 def result_size(head_dim: int) -> int:
@@ -72,8 +73,10 @@ def count_attention_jobs(step: Step) -> int:
 
 @inline
 def _first_block(op: Instruction, position: int) -> int:
-    """The earliest that a query at this position sees any of."""
-    return int(max(position + 1 - op.window, 0) // BLOCK) if op.window else 0
+    """The earliest block of which a query at this position sees any part."""
+    if op.window:
+        return int(max(position + 1 - op.window, 0) // BLOCK)
+    return 0
 
 
 @inline
@@ -119,22 +122,27 @@ def merge_pieces(op: Instruction, model: Model, step: Step, task: int) -> None:
 def _attend_block(
     op: Instruction, model: Model, step: Step, tile: Tile, head: int, block: int, scores: Pointer, results: Pointer
 ) -> None:
-    dim, group = op.head_dim, op.group_size
-    page_size, stride = PAGE_SIZE * dim, dim + LANES
+    dim = op.head_dim
+    group = op.group_size
+    page_size = PAGE_SIZE * dim
+    stride = dim + LANES
     keys, values = kv_planes(op, model, head)
     pages = int32s(tile.pages) + block * (BLOCK // PAGE_SIZE)
     queries = floats(op.source) + (head * step.num_tokens + tile.query) * group * dim
-    num_rows, position = tile.num_tokens * group, tile.position - block * BLOCK
+    num_rows = tile.num_tokens * group
+    position = tile.position - block * BLOCK
 
-    for row in range(max(-position, 0) * group, num_rows, MAX_ROWS):  # earlier rows precede the block
+    for row in range(max(-position, 0) * group, num_rows, MAX_ROWS):  # Earlier rows precede the block.
         rows = min(MAX_ROWS, num_rows - row)
         width = panels_at_once(rows)
         length = min(position + (row + rows - 1) // group + 1, BLOCK)
         num_pages = -(-length // PAGE_SIZE)
         for index in range(0, num_pages, width):
             count = min(width, num_pages - index)
-            start, gap = pages[index] * page_size, (pages[index + count - 1] - pages[index]) * page_size
-            inputs, target = queries + row * dim, scores + index * PAGE_SIZE
+            start = pages[index] * page_size
+            gap = (pages[index + count - 1] - pages[index]) * page_size
+            inputs = queries + row * dim
+            target = scores + index * PAGE_SIZE
             times_float16(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, LANES)
         for member in range(rows):
             visible = min(position + (row + member) // group + 1, BLOCK)
@@ -143,9 +151,11 @@ def _attend_block(
                 own_position = int64s(step.query_positions)[tile.query + (row + member) // group]
                 hidden = min(own_position + 1 - op.window - block * BLOCK, BLOCK)
             _weigh(scores + member * BLOCK, hidden, visible, length, results + ((row + member) * stride + dim))
-        ahead = keys + (pages[num_pages - 1] + 1) * page_size  # pages mostly follow one another
+        ahead = keys + (pages[num_pages - 1] + 1) * page_size  # Pages mostly follow one another.
         for k in range(0, dim, width * LANES):
-            count, panel, target = min(width, (dim - k) // LANES), values + k * PAGE_SIZE, results + (row * stride + k)
+            count = min(width, (dim - k) // LANES)
+            panel = values + k * PAGE_SIZE
+            target = results + (row * stride + k)
             times_paged(
                 rows, count, length, scores, BLOCK, panel, PAGE_SIZE * LANES, target, stride,
                 ahead + k * BLOCK, width * LANES, pages, page_size,
@@ -173,19 +183,24 @@ def _weigh(scores: Pointer, hidden: int, visible: int, length: int, summary: Poi
 
 @kernel
 def _merge(op: Instruction, tile: Tile, block: int, merged: Pointer, latest: Pointer) -> None:
-    dim, group = op.head_dim, op.group_size
+    dim = op.head_dim
+    group = op.group_size
     for row in range(max(block * BLOCK - tile.position, 0) * group, tile.num_tokens * group):
-        old, new = merged + row * (dim + LANES), latest + row * (dim + LANES)
+        old = merged + row * (dim + LANES)
+        new = latest + row * (dim + LANES)
         peak = max(old[dim], new[dim])
-        old_share, new_share = exp2(splat(old[dim] - peak)), exp2(splat(new[dim] - peak))
-        for k in range(0, dim + LANES, LANES):  # the total weight merges like the sums
+        old_share = exp2(splat(old[dim] - peak))
+        new_share = exp2(splat(new[dim] - peak))
+        for k in range(0, dim + LANES, LANES):  # The total weight is merged like the sums.
             store(old + k, fma(load(old + k), old_share, load(new + k) * new_share))
         old[dim] = peak
 
 
 @kernel
 def _write_output(op: Instruction, tile: Tile, head: int, merged: Pointer) -> None:
-    dim, group, token = op.head_dim, op.group_size, tile.token
+    dim = op.head_dim
+    group = op.group_size
+    token = tile.token
     for row in range(tile.num_tokens * group):
         result = merged + row * (dim + LANES)
         target = floats(op.target) + ((token + row // group) * op.target_width + (head * group + row % group) * dim)

@@ -28,7 +28,7 @@ _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neo
 
 class _PanelPool(KvPool):
     def _blank(self, page: Tensor, first: int) -> None:
-        page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # see `attention` for the layouts
+        page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # See `attention` for the layouts.
         page[:, 1].view(*page.shape[:3:2], -1, PAGE_SIZE, LANES)[..., first:, :] = 0
 
 
@@ -38,7 +38,7 @@ class CpuBackend(RecordingBackend):
 
     def __init__(self, spec: ModelSpec, num_threads: int, quantization: Quantization = "none") -> None:
         super().__init__(spec, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=torch.float16)
-        torch.set_num_threads(1)  # torch's own threads would spin on the kernels' cores, and wait for a busy one
+        torch.set_num_threads(1)  # Torch's own threads would spin on the kernels' cores, and wait for a busy one.
         self._num_threads = num_threads
         self._arena = Arena()
         self._packer = packing.Packer(self._arena)
@@ -75,7 +75,9 @@ class CpuBackend(RecordingBackend):
 
     @property
     def bytes_per_weight(self) -> float:
-        return 1.5 if self.quantization == "none" else super().bytes_per_weight
+        if self.quantization == "none":
+            return 1.5
+        return super().bytes_per_weight
 
     def warm_up(self, compute: Callable[[], Buffer]) -> None:
         with announce_compiling():
@@ -99,7 +101,8 @@ class CpuBackend(RecordingBackend):
             result = compute()
             self._threads = self._start_threads()
             logits = self.recorder.memory[result][:, : self.spec.vocab_size]
-            self._logits = [logits[:count] for count in range(self.max_logit_rows + 1)]  # slicing anew is slow
+            # Slicing at every step would be slow.
+            self._logits = [logits[:count] for count in range(self.max_logit_rows + 1)]
         self._threads.run(batch, token_ids)
         return self._logits[len(batch.logit_rows)]
 

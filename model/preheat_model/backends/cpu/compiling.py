@@ -14,8 +14,9 @@ from tqdm import tqdm
 from preheat_model import batch, host
 from preheat_model.backends import quantization
 
-TRIPLE, CPU_NAME = binding.get_process_triple(), numba.config.CPU_NAME or binding.get_host_cpu_name()
-_FEATURES = numba.config.CPU_FEATURES  # empty if Numba was told to compile for a generic processor
+TRIPLE = binding.get_process_triple()
+CPU_NAME = numba.config.CPU_NAME or binding.get_host_cpu_name()
+_FEATURES = numba.config.CPU_FEATURES  # It is empty if Numba was told to compile for a generic processor.
 CPU_FEATURES = set((binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES).split(","))
 
 _DOT_PRODUCT = """
@@ -35,7 +36,8 @@ def assembly_of(source: str) -> str:
     binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(TRIPLE).create_target_machine(CPU_NAME, ",".join(CPU_FEATURES), opt=3)
     module = binding.parse_assembly(source)
-    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    module.triple = TRIPLE
+    module.data_layout = str(machine.target_data)
     return str(machine.emit_assembly(module))
 
 

@@ -35,7 +35,8 @@ def scratch_size(depth: int) -> int:
 @kernel
 def embed(op: Instruction, step: Step, row: int, scratch: Pointer) -> None:
     """Reads one output's weights from a matrix, so a tied head needs no second copy."""
-    token_id, target = int64s(step.token_ids)[row], floats(op.target) + row * op.target_width
+    token_id = int64s(step.token_ids)[row]
+    target = floats(op.target) + row * op.target_width
     if op.is_int8:
         int8.read_output(op, token_id, target)
     else:
@@ -64,17 +65,20 @@ def rms_norm(source: Pointer, weight: Pointer, target: Pointer, size: int, eps: 
 
 @kernel
 def norm(op: Instruction, row: int) -> None:
-    source, target = floats(op.source) + row * op.source_width, floats(op.target) + row * op.target_width
+    source = floats(op.source) + row * op.source_width
+    target = floats(op.target) + row * op.target_width
     rms_norm(source, floats(op.weights), target, op.size, op.eps)
 
 
 @kernel
 def round_inputs(op: Instruction, row: int, scratch: Pointer) -> None:
-    """For an int8 projection, after a norm if the instruction has one."""
-    source, size = floats(op.source) + row * op.source_width, op.source_width
+    """Round the inputs of an int8 projection, after a norm if the instruction has one."""
+    source = floats(op.source) + row * op.source_width
+    size = op.source_width
     if op.weights:
         rms_norm(source, floats(op.weights), scratch, op.size, op.eps)
-        source, size = scratch, op.size
+        source = scratch
+        size = op.size
     int8.round_inputs(source, size, floats(op.target) + row * op.target_width, op.target_width)
 
 
@@ -109,16 +113,19 @@ def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
         exact.multiply(matrix, inputs, count, strip, sums, halves(sums + ROW_BLOCK * STRIP))
 
     for row in range(count):
-        first, second = load(sums + row * STRIP), load(sums + (row * STRIP + LANES))
+        first = load(sums + row * STRIP)
+        second = load(sums + (row * STRIP + LANES))
         if matrix.bias:
             bias = floats(matrix.bias) + strip * STRIP
-            first, second = first + load(bias), second + load(bias + LANES)
+            first = first + load(bias)
+            second = second + load(bias + LANES)
         target = floats(op.target) + (first_row + row) * op.target_width
         if op.op == Op.PROJECT_GATED:
             store(target + strip * LANES, activate(op, first, second))
             continue
         target = target + strip * STRIP
         if op.op == Op.PROJECT_ADD:
-            first, second = first + load(target), second + load(target + LANES)
+            first = first + load(target)
+            second = second + load(target + LANES)
         store(target, first)
         store(target + LANES, second)

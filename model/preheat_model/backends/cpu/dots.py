@@ -37,9 +37,10 @@ from preheat_model.backends.cpu.vectors import (
 )
 from preheat_model.backends.quantization import GROUP
 
-PLANES, LINE_INPUTS = 4, 4
+PLANES = 4
+LINE_INPUTS = 4
 LINE_BYTES = LINE_INPUTS * LANES
-LARGEST_INPUT = 127 * 256  # it splits into two signed bytes
+LARGEST_INPUT = 127 * 256  # An input must split into two signed bytes.
 _HAS_VNNI = bool({"+avx512vnni", "+avxvnni"} & CPU_FEATURES)
 
 if "+avx2" in CPU_FEATURES:
@@ -69,7 +70,8 @@ def _repeated_word(builder: ir.IRBuilder, at: Value, element: ir.IntType) -> Val
 class _Pairs:
     """Weights are widened to 16 bits, and each lane takes two inputs."""
 
-    inputs_per_lane, sums_per_row = 2, 1
+    inputs_per_lane = 2
+    sums_per_row = 1
     # Plain AVX2 needs a register for each product, and with more rows LLVM would keep sums in memory.
     max_rows = 12 if "+avx512bw" in CPU_FEATURES else 4 if "+avx2" in CPU_FEATURES and not _HAS_VNNI else 6
 
@@ -93,7 +95,8 @@ class _Pairs:
     @staticmethod
     def _add_products(builder: ir.IRBuilder, total: Value, *factors: Value) -> Value:
         if _HAS_VNNI:
-            lanes, words = 16 if "+avx512vnni" in CPU_FEATURES else 8, (builder.bitcast(f, WORDS) for f in factors)
+            lanes = 16 if "+avx512vnni" in CPU_FEATURES else 8
+            words = (builder.bitcast(f, WORDS) for f in factors)
             return _intrinsic(builder, f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", lanes, total, *words)
         if "+avx512bw" in CPU_FEATURES:
             return builder.add(total, _intrinsic(builder, "llvm.x86.avx512.pmaddw.d.512", 16, *factors))
@@ -108,12 +111,13 @@ class _Pairs:
 class _Quads:
     """Arm's dot product takes four bytes to a lane, so four inputs are stored as their high bytes, then their low."""
 
-    inputs_per_lane, sums_per_row = 4, 2
+    inputs_per_lane = 4
+    sums_per_row = 2
     max_rows = 3
 
     @staticmethod
     def encode(builder: ir.IRBuilder, inputs: Value) -> Value:
-        high = builder.ashr(builder.add(inputs, SHORTS([128] * LANES)), SHORTS([8] * LANES))  # the low byte is signed
+        high = builder.ashr(builder.add(inputs, SHORTS([128] * LANES)), SHORTS([8] * LANES))  # The low byte is signed.
         order = [first + part + k for first in range(0, LANES, 4) for part in (0, LANES) for k in range(4)]
         return emit_pick(builder, order, *(builder.trunc(half, ir.VectorType(I8, LANES)) for half in (high, inputs)))
 
@@ -131,7 +135,8 @@ class _Quads:
 
 
 _Method = _Quads if has_arm_dot_products() else _Pairs
-INPUTS_PER_LANE, MAX_INT8_ROWS = _Method.inputs_per_lane, _Method.max_rows
+INPUTS_PER_LANE = _Method.inputs_per_lane
+MAX_INT8_ROWS = _Method.max_rows
 
 
 @primitive(types.void(half_pointer, vectors.vector))
@@ -162,7 +167,8 @@ def _emit_tile(builder: ir.IRBuilder, operands: _Operands, num_rows: int) -> Non
     outputs = [moved(builder, operands.outputs, (row, operands.output_stride)) for row in range(num_rows)]
     for output in outputs:
         vectors.emit_store(builder, output, FLOATS(None))
-    widen, rounds = vectors.bfloat16_widener(builder), GROUP // (PLANES * LINE_INPUTS)
+    widen = vectors.bfloat16_widener(builder)
+    rounds = GROUP // (PLANES * LINE_INPUTS)
     with cgutils.for_range(builder, operands.num_groups) as group:
         sums = [[cgutils.alloca_once_value(builder, WORDS(None)) for _ in range(_Method.sums_per_row)] for _ in outputs]
         # Unrolled, this loop would keep more addresses than there are registers.

@@ -9,7 +9,7 @@ from preheat_model.backends.cpu.vectors import LANES, LOG2_E, Vector, exp2, floa
 
 @inline
 def _at_most(values: Vector, limit: float) -> Vector:
-    """A NaN stays one."""
+    """Clamp the values to the limit. A NaN stays NaN."""
     return splat(0) - maximum(splat(-limit), splat(0) - values)
 
 

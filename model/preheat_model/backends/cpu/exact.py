@@ -44,7 +44,7 @@ def read_output(op: Instruction, output: int, target: Pointer, scratch: Pointer)
 def multiply(op: Instruction, inputs: Pointer, num_rows: int, strip: int, sums: Pointer, unpacked: Pointer) -> None:
     """sums[rows, STRIP] = inputs[rows, depth] times the strip. `unpacked` is room for it in bfloat16."""
     width = panels_at_once(min(num_rows, MAX_ROWS))
-    for k in range(0, 4 * LANES, LANES):  # both footers
+    for k in range(0, 4 * LANES, LANES):  # This covers the footers of both panels.
         prefetch(halves(scales_of(op.scales, 2 * strip) + k))
     for side in range(0, 2, width):
         _multiply_panels(op, inputs, num_rows, 2 * strip + side, width, sums + side * LANES, unpacked)
@@ -56,7 +56,8 @@ def multiply(op: Instruction, inputs: Pointer, num_rows: int, strip: int, sums: 
 def _multiply_panels(
     op: Instruction, inputs: Pointer, num_rows: int, panel: int, width: int, sums: Pointer, unpacked: Pointer
 ) -> None:
-    depth, side = op.source_width, op.plane_stride
+    depth = op.source_width
+    side = op.plane_stride
     lows, highs = planes_of(op.weights, side, panel, depth)
     ahead = lows + PREFETCH_LINES * LOW_WORDS
     if num_rows <= MAX_PACKED_ROWS:
@@ -69,7 +70,8 @@ def _multiply_panels(
     )
     others = -(-(num_rows - lead) // MAX_ROWS)
     for tile in range(others):
-        row, stop = lead + (num_rows - lead) * tile // others, lead + (num_rows - lead) * (tile + 1) // others
+        row = lead + (num_rows - lead) * tile // others
+        stop = lead + (num_rows - lead) * (tile + 1) // others
         times_bfloat16(
             stop - row, width, depth, inputs + row * depth, depth, unpacked, depth * LANES,
             sums + row * STRIP, STRIP, unpacked, 0,

@@ -13,11 +13,11 @@ from preheat_model.backends.cpu.compiling import inline, kernel
 from preheat_model.backends.cpu.program import ROW_BLOCK, Instruction
 from preheat_model.backends.cpu.vectors import LANES, Pointer, floats, fma, int32s, load, splat, store
 
-_GROUP_FIELDS = 3  # its expert, its first slot, and how many
+_GROUP_FIELDS = 3  # A group has its expert, its first slot and its number of slots.
 
 
 def table_width(num_experts: int, num_chosen: int) -> int:
-    """A table fits into so many numbers for each token."""
+    """The numbers that each token needs in the routing table."""
     return 1 + _GROUP_FIELDS * (num_experts + num_chosen) + num_chosen
 
 
@@ -45,7 +45,7 @@ def _slots_of(op: Instruction, num_rows: int, row: int) -> Pointer:
 
 @kernel
 def choose(op: Instruction, row: int, scratch: Pointer) -> None:
-    """Even scores of NaN give distinct experts that exist."""
+    """Choose a token's experts. Even scores of NaN give distinct experts that exist."""
     scores = floats(op.source) + row * op.source_width
     chosen = int32s(floats(op.target) + row * op.target_width)
     weights = floats(chosen) + op.num_chosen

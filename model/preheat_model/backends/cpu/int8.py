@@ -41,9 +41,9 @@ from preheat_model.backends.cpu.vectors import (
 )
 from preheat_model.backends.quantization import GROUP, count_groups, quantize
 
-_GROUP_BYTES = GROUP * LANES // PLANES  # of one panel, in each plane
+_GROUP_BYTES = GROUP * LANES // PLANES  # This is a group's size in each plane of one panel.
 _PREFETCH_BYTES = 768
-_WEIGHTS_PER_JOB = 1 << 18  # few enough to be quantized within a core's cache
+_WEIGHTS_PER_JOB = 1 << 18  # These are few enough to be quantized within a core's cache.
 _SMALLEST_PEAK = 2.0**-100
 
 
@@ -51,7 +51,8 @@ def arrange(weight: Tensor, arena: Arena, num_threads: int) -> tuple[Tensor, Ten
     """[outputs, inputs] to values [planes, panels, bytes] and scales [panels, groups * LANES], in whole strips."""
     if excess := -len(weight) % STRIP:
         weight = functional.pad(weight, (0, 0, 0, excess))
-    num_panels, num_groups = len(weight) // LANES, count_groups(weight.shape[1])
+    num_panels = len(weight) // LANES
+    num_groups = count_groups(weight.shape[1])
     planes = arena.take([PLANES, num_panels, num_groups * _GROUP_BYTES], torch.int8)
     scales = arena.take([num_panels, num_groups * LANES], torch.bfloat16)
     step = 1 + _WEIGHTS_PER_JOB // (LANES * weight.shape[1])
@@ -60,10 +61,10 @@ def arrange(weight: Tensor, arena: Arena, num_threads: int) -> tuple[Tensor, Ten
     return planes, scales
 
 
-@torch.inference_mode()  # the mode belongs to a thread, and tensors made in it cannot be written outside it
+@torch.inference_mode()  # The mode belongs to a thread, and tensors made in it cannot be written outside it.
 def _fill_panels(weight: Tensor, planes: Tensor, panel_scales: Tensor) -> None:
     values, scales = quantize(weight)
-    lane = torch.int16 if INPUTS_PER_LANE == 2 else torch.int32  # a lane's inputs stay side by side
+    lane = torch.int16 if INPUTS_PER_LANE == 2 else torch.int32  # A lane's inputs stay side by side.
     lines = values.view(lane).view(len(panel_scales), LANES, -1, PLANES, LINE_INPUTS // INPUTS_PER_LANE)
     lines = lines.permute(3, 0, 2, 4, 1)
     planes.view(lane).view(lines.shape).copy_(lines)
@@ -77,11 +78,12 @@ def input_width(depth: int) -> int:
 
 @kernel
 def round_inputs(source: Pointer, size: int, target: Pointer, width: int) -> None:
-    peaks, flaws = splat(_SMALLEST_PEAK), splat(0)
+    peaks = splat(_SMALLEST_PEAK)
+    flaws = splat(0)
     for k in range(0, size, LANES):
         values = load(source + k)
         peaks = maximum(maximum(values, splat(0) - values), peaks)
-        flaws = flaws + (values - values)  # integers cannot hold NaN or infinity, so the scale carries them
+        flaws = flaws + (values - values)  # Integers cannot hold NaN or infinity, so the scale carries them.
     peak = lane_max(peaks)
     factor = splat(float32(LARGEST_INPUT) / peak)
     for k in range(0, size, LANES):
@@ -106,16 +108,20 @@ def read_output(op: Instruction, output: int, target: Pointer) -> None:
 def multiply(op: Instruction, inputs: Pointer, num_rows: int, strip: int, sums: Pointer) -> None:
     """sums[rows, STRIP] = the rows of inputs times the strip."""
     width = op.source_width
-    num_groups, num_tiles = (width - LANES) * 2 // GROUP, -(-num_rows // MAX_INT8_ROWS)
-    size, pace = num_groups * _GROUP_BYTES, -(-LINE_BYTES // num_tiles)
+    num_groups = (width - LANES) * 2 // GROUP
+    num_tiles = -(-num_rows // MAX_INT8_ROWS)
+    size = num_groups * _GROUP_BYTES
+    pace = -(-LINE_BYTES // num_tiles)
     for index in range(2 * strip, 2 * strip + 2):
-        panel, scales = signed_bytes(op.weights) + index * size, halves(op.scales) + index * num_groups * LANES
+        panel = signed_bytes(op.weights) + index * size
+        scales = halves(op.scales) + index * num_groups * LANES
         for k in range(0, num_groups * LANES, 2 * LANES):
             prefetch(scales + (num_groups * LANES + k))
         # Each of several tiles fetches its share of the next panel, so that memory is busy during all of them.
         ahead = panel + (size if num_tiles > 1 else _PREFETCH_BYTES)
         for tile in range(num_tiles):
-            row, stop = num_rows * tile // num_tiles, num_rows * (tile + 1) // num_tiles
+            row = num_rows * tile // num_tiles
+            stop = num_rows * (tile + 1) // num_tiles
             times_int8(
                 stop - row, num_groups, halves(inputs + row * width), 2 * width, panel, op.plane_stride, scales,
                 sums + (row * STRIP + index % 2 * LANES), STRIP, ahead + size * tile // num_tiles, pace,

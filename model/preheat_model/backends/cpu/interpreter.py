@@ -21,7 +21,8 @@ from preheat_model.backends.cpu.threads import atomic_add, atomic_load, receive,
 from preheat_model.backends.cpu.vectors import Pointer, floats, int64s
 from preheat_model.batch import Indices
 
-_SPINS, _YIELDS = 4000, 300
+_SPINS = 4000
+_YIELDS = 300
 
 
 @inline
@@ -103,8 +104,10 @@ def _interpret(model: Model, step: Step, thread: int) -> None:
         finished = column + num_threads * model.program_length
         for turn in range(num_threads):
             share = (thread + turn) % num_threads
-            first, stop = num_tasks * share // num_threads, num_tasks * (share + 1) // num_threads
-            taken, num_done = column + share * model.program_length, 0
+            first = num_tasks * share // num_threads
+            stop = num_tasks * (share + 1) // num_threads
+            taken = column + share * model.program_length
+            num_done = 0
             while first + atomic_load(taken) < stop:
                 task = first + atomic_add(taken, 1)
                 if task < stop:
@@ -123,6 +126,6 @@ def _wait_until(counter: Pointer, value: int) -> None:
     while atomic_load(counter) < value:
         tries += 1
         if tries > _SPINS + _YIELDS:
-            sleep(30)  # the task's thread has lost its core, and the system moves it here only if this one is idle
+            sleep(30)  # The task's thread has lost its core, and the system moves it here only if this one is idle.
         elif tries > _SPINS:
             yield_core()

@@ -51,11 +51,16 @@ from preheat_model.backends.cpu.vectors import (
     primitive,
 )
 
-STRIP = 2 * LANES  # outputs that the kernels compute together
+STRIP = 2 * LANES  # The kernels compute this many outputs together.
 LINES_PER_GROUP = 4
-LOW_WORDS, HIGH_WORDS = LANES // 2, LANES // 4  # of a line. A word is 16 bits.
+# These count the 16-bit words of a line.
+LOW_WORDS = LANES // 2
+HIGH_WORDS = LANES // 4
 _FOOTER_WORDS = 4 * LANES
-_ONE, _SMALLEST, _EXPONENT = 0x3F80, 0x3800, 0x7F80  # 1, 2**-15 and the exponent's mask, as bfloat16
+# These are 1, 2**-15 and the exponent's mask, as bfloat16.
+_ONE = 0x3F80
+_SMALLEST = 0x3800
+_EXPONENT = 0x7F80
 
 
 def padded(size: int) -> int:
@@ -77,7 +82,7 @@ def interleave(gate_up: Tensor) -> Tensor:
 class Packer:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._corrections: list[NDArray[np.int64]] = []  # the panels point into these
+        self._corrections: list[NDArray[np.int64]] = []  # The panels point into these.
 
     def pack(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """[outputs, inputs] to sides [2, words] and footers [panels, words], with both sizes padded to whole strips."""
@@ -92,7 +97,8 @@ class Packer:
 @inline
 def planes_of(sides: int, side_words: int, panel: int, depth: int) -> tuple[Pointer, Pointer]:
     """Where a panel's low bytes and high bits begin."""
-    side, line = halves(sides) + panel % 2 * side_words, panel // 2 * depth
+    side = halves(sides) + panel % 2 * side_words
+    line = panel // 2 * depth
     return side + line * LOW_WORDS, side + (side_words // (LOW_WORDS + HIGH_WORDS) * LOW_WORDS + line * HIGH_WORDS)
 
 
@@ -117,7 +123,8 @@ def read_correction(address: int) -> tuple[int, int, float]:
 @entry_point
 def _pack(weights: NDArray[np.uint16], depth: int, sides: int, side_words: int, footers: int) -> NDArray[np.int64]:
     """Fill the zeroed panels, and return their corrections. Padding gets a scale or an input of zero."""
-    tops, num_small = np.zeros(len(weights), np.uint16), 0
+    tops = np.zeros(len(weights), np.uint16)
+    num_small = 0
     for output, row in enumerate(weights):
         highest = np.uint16(0)
         for k in range(len(row)):
@@ -131,9 +138,12 @@ def _pack(weights: NDArray[np.uint16], depth: int, sides: int, side_words: int, 
     cursor = np.int64(corrections.ctypes.data)
     for output, row in enumerate(weights):
         panel, lane = divmod(output, LANES)
-        (lows, highs), scales = planes_of(sides, side_words, panel, depth), scales_of(footers, panel)
-        top, bounds = np.int64(tops[output]), int64s(scales + LANES)
-        floor, scale = _exact_floor(top), from_bfloat16(top)
+        (lows, highs) = planes_of(sides, side_words, panel, depth)
+        scales = scales_of(footers, panel)
+        top = np.int64(tops[output])
+        bounds = int64s(scales + LANES)
+        floor = _exact_floor(top)
+        scale = from_bfloat16(top)
         scales[lane] = scale if top < _EXPONENT else np.nan
         if lane == 0:
             bounds[0] = cursor
@@ -145,7 +155,8 @@ def _pack(weights: NDArray[np.uint16], depth: int, sides: int, side_words: int, 
                 int32s(cursor)[0] = k * LANES + lane
                 floats(cursor)[1] = from_bfloat16(row[k]) / scale - float32(2.0**-15)
                 cursor += 8
-            place, pair = _byte_place(word, k & 1), k >> 1 & 1
+            place = _byte_place(word, k & 1)
+            pair = k >> 1 & 1
             octets(lows)[(k >> 1) * 32 + place] = code
             high = (code >> 8 & 0x87) << 8 * (place & 1)
             highs[(k >> 2) * LANES + (place >> 1)] |= high >> 4 | high << 12 if pair else high
@@ -172,7 +183,8 @@ def unpacker(builder: ir.IRBuilder) -> Callable[[Value, Value, int], list[Value]
     zips = [ir.VectorType(I32, 32)([index for place in line for index in (place, place + 32)]) for line in places]
 
     def unpack(lows: Value, highs: Value, pair: int) -> list[Value]:
-        low, high = emit_load(builder, moved(builder, lows, (pair, LANES)), SHORTS), emit_load(builder, highs, SHORTS)
+        low = emit_load(builder, moved(builder, lows, (pair, LANES)), SHORTS)
+        high = emit_load(builder, highs, SHORTS)
         if pair:
             high = call(builder, "llvm.fshl.v16i16", SHORTS, high, high, SHORTS([4] * LANES))
         high = builder.or_(builder.and_(high, stored), implied)
@@ -185,6 +197,7 @@ def unpacker(builder: ir.IRBuilder) -> Callable[[Value, Value, int], list[Value]
 @primitive(types.void(half_pointer, half_pointer, float_pointer))
 def unpack_group(builder: ir.IRBuilder, lows: Value, highs: Value, target: Value) -> None:
     """Writes [4 lines, 16] floats, neither corrected nor scaled."""
-    unpack, widen = unpacker(builder), bfloat16_widener(builder)
+    unpack = unpacker(builder)
+    widen = bfloat16_widener(builder)
     for line, bits in enumerate(unpack(lows, highs, 0) + unpack(lows, highs, 1)):
         emit_store(builder, builder.gep(target, [I64(line * LANES)]), widen(bits))

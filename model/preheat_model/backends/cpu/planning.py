@@ -18,8 +18,8 @@ from preheat_model.backends.cpu.program import STEP, TILE_BYTES, Model, Step, Ti
 from preheat_model.backends.cpu.vectors import int32s, int64s
 from preheat_model.batch import PAGE_SIZE, Indices
 
-_JOBS_PER_THREAD = 4  # with fewer whole tiles and heads than this, threads would idle
-_DECODING_TOKENS = 8  # a chunk this short is a stream's next token and its drafts
+_JOBS_PER_THREAD = 4  # With fewer whole tiles and heads than this, threads would idle.
+_DECODING_TOKENS = 8  # A chunk this short is a stream's next token and its drafts.
 _STEP_BYTES = STEP.itemsize
 
 
@@ -39,7 +39,8 @@ def plan(
     logit_rows: Indices,
 ) -> tuple[Indices, int]:
     """Memory that starts with a `STEP`, and its address. The step points into the arguments."""
-    model, num_tokens = model_at(model_address), len(token_ids)
+    model = model_at(model_address)
+    num_tokens = len(token_ids)
     # The kernels follow raw addresses, so this is the last place to stop a stray index.
     if not (
         len(positions) == num_tokens <= model.max_step_tokens
@@ -50,7 +51,8 @@ def plan(
     ):
         raise IndexError("the batch exceeds the back end's limits")
 
-    num_tiles, tile_tokens = 0, TILE_ROWS // model.group_size
+    num_tiles = 0
+    tile_tokens = TILE_ROWS // model.group_size
     for chunk in range(len(page_table)):
         num_tiles += -(-(chunk_starts[chunk + 1] - chunk_starts[chunk]) // tile_tokens)
     num_blocks = -(-page_table.shape[1] * PAGE_SIZE // BLOCK)
@@ -64,8 +66,12 @@ def plan(
     step.query_rows = step.counters + counter_bytes
     step.query_positions = step.query_rows + 8 * num_tokens
     step.tiles = step.query_positions + 8 * num_tokens
-    step.num_tokens, step.num_logit_rows, step.num_blocks = num_tokens, len(logit_rows), num_blocks
-    step.token_ids, step.positions, step.slots = token_ids.ctypes.data, positions.ctypes.data, slots.ctypes.data
+    step.num_tokens = num_tokens
+    step.num_logit_rows = len(logit_rows)
+    step.num_blocks = num_blocks
+    step.token_ids = token_ids.ctypes.data
+    step.positions = positions.ctypes.data
+    step.slots = slots.ctypes.data
     step.logit_rows = logit_rows.ctypes.data
     step.num_tiles = num_tiles
     _cut_into_tiles(model, step, chunk_starts, page_table)
@@ -85,18 +91,23 @@ def _all_below(indices: NDArray[Any], limit: int) -> bool:
 @kernel
 def _cut_into_tiles(model: Model, step: Step, chunk_starts: Indices, page_table: NDArray[np.int32]) -> None:
     few_jobs = step.num_tiles * model.num_kv_heads < _JOBS_PER_THREAD * model.num_threads
-    tile_tokens, last_free = TILE_ROWS // model.group_size, step.num_tiles - 1
+    tile_tokens = TILE_ROWS // model.group_size
+    last_free = step.num_tiles - 1
     for chunk in range(len(page_table)):
-        first, stop = chunk_starts[chunk], chunk_starts[chunk + 1]
+        first = chunk_starts[chunk]
+        stop = chunk_starts[chunk + 1]
         for token in range(first, stop, tile_tokens):
-            count, position = min(tile_tokens, stop - token), int64s(step.positions)[token]
+            count = min(tile_tokens, stop - token)
+            position = int64s(step.positions)[token]
             is_split = (
                 (few_jobs or stop - first <= _DECODING_TOKENS)
                 and position + count > BLOCK
                 and step.num_split_tokens + count <= model.max_split_tokens
             )
             tile = tile_of(step, step.num_split_tiles if is_split else last_free)
-            tile.token, tile.num_tokens, tile.position = token, count, position
+            tile.token = token
+            tile.num_tokens = count
+            tile.position = position
             tile.pages = np.int64(page_table.ctypes.data) + chunk * page_table.strides[0]
             if is_split:
                 step.num_split_tiles += 1
@@ -113,7 +124,8 @@ def _count_seen_pages(tile: Tile) -> int:
 
 @kernel
 def _count_common_pages(first: Tile, second: Tile) -> int:
-    count, limit = 0, min(_count_seen_pages(first), _count_seen_pages(second))
+    count = 0
+    limit = min(_count_seen_pages(first), _count_seen_pages(second))
     while count < limit and int32s(first.pages)[count] == int32s(second.pages)[count]:
         count += 1
     return count
@@ -136,15 +148,19 @@ def _place_queries(step: Step) -> None:
 def _cut_into_pieces(model: Model, step: Step) -> None:
     tile_tokens = TILE_ROWS // model.group_size
     for index in range(1, step.num_split_tiles):
-        before, tile = tile_of(step, index - 1), tile_of(step, index)
-        if before.query // tile_tokens == tile.query // tile_tokens:  # which bounds the size of a piece
+        before = tile_of(step, index - 1)
+        tile = tile_of(step, index)
+        if before.query // tile_tokens == tile.query // tile_tokens:  # This bounds the size of a piece.
             tile.block = _count_common_pages(before, tile) * PAGE_SIZE // BLOCK
     for index in range(step.num_split_tiles):
         tile = tile_of(step, index)
         for block in range(tile.block, count_blocks(tile)):
             piece = tile_of(step, step.num_tiles + step.num_pieces)
-            piece.pages, piece.query, piece.num_tokens = tile.pages, tile.query, tile.num_tokens
-            piece.position, piece.block = tile.position, block
+            piece.pages = tile.pages
+            piece.query = tile.query
+            piece.num_tokens = tile.num_tokens
+            piece.position = tile.position
+            piece.block = block
             for follower in range(index + 1, step.num_split_tiles):
                 if tile_of(step, follower).block <= block:
                     break

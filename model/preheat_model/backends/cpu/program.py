@@ -31,7 +31,7 @@ class Op(IntEnum):
     MIX = 17
 
 
-ROW_BLOCK = 96  # the tokens of one projection's task: their inputs stay in the cache while the strips pass
+ROW_BLOCK = 96  # A projection's task has this many tokens. Their inputs stay in the cache while the strips pass.
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[Any]:
@@ -65,7 +65,7 @@ STEP = _record(
     "departures num_tokens num_logit_rows token_ids positions slots logit_rows counters "
     "query_rows query_positions tiles num_tiles num_split_tiles num_split_tokens num_pieces num_blocks"
 )
-DEPARTURES = 0  # its index among the fields
+DEPARTURES = 0  # This is the index of `departures` among the fields.
 
 # `token`, `query` and `position` are those of its first token, and `pages` is its row of the page table.
 # `block` is the one that a piece computes, or the first that a split tile does not share with the tile before it.
@@ -79,7 +79,8 @@ Tile: TypeAlias = Any
 _instruction_at, model_at, step_at, _tile_at = (
     cast_to(numba.from_dtype(record)) for record in (INSTRUCTION, MODEL, STEP, TILE)
 )
-_INSTRUCTION_BYTES, TILE_BYTES = INSTRUCTION.itemsize, TILE.itemsize
+_INSTRUCTION_BYTES = INSTRUCTION.itemsize
+TILE_BYTES = TILE.itemsize
 
 
 @inline

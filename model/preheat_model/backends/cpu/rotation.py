@@ -9,7 +9,10 @@ from preheat_model.backends.cpu.program import Instruction, Model, Step
 from preheat_model.backends.cpu.vectors import LANES, Pointer, floats, int64s, to_float16
 from preheat_model.batch import PAGE_SIZE
 
-_MAGNITUDE, _INFINITY, _NAN = 0x7FFF, 0x7C00, 0x7E00  # in float16
+# These are bit patterns of float16.
+_MAGNITUDE = 0x7FFF
+_INFINITY = 0x7C00
+_NAN = 0x7E00
 
 
 @inline
@@ -18,7 +21,10 @@ def _rotate(op: Instruction, source: Pointer, norm: int, rotation: Pointer, targ
         rms_norm(source, floats(norm), source, op.head_dim, op.eps)
     half = op.head_dim // 2
     for k in range(half):
-        low, high, cos, sin = source[k], source[half + k], rotation[k], rotation[half + k]
+        low = source[k]
+        high = source[half + k]
+        cos = rotation[k]
+        sin = rotation[half + k]
         target[k] = (low * cos - high * sin) * scale
         target[half + k] = (high * cos + low * sin) * scale
 

@@ -18,8 +18,9 @@ from preheat_model.batch import Batch, Indices
 class ThreadPool:
     def __init__(self, model: NDArray[Any], pointees: object) -> None:
         """`model` is a `MODEL`, and `pointees` is memory that it points to and that nothing else keeps alive."""
-        self._steps: deque[Indices] = deque()  # each stays until the last helper has left it
-        self._model, self._memory = model.ctypes.data, (model, pointees, self._steps)
+        self._steps: deque[Indices] = deque()  # Each step is kept until the last helper thread has left it.
+        self._model = model.ctypes.data
+        self._memory = (model, pointees, self._steps)
         pipes = [os.pipe() for _ in range(1, int(model["num_threads"][0]))]
         self._write_ends = np.array([write_end for _, write_end in pipes], np.int64)
         for thread, (pipe, write_end) in enumerate(pipes, 1):

@@ -52,8 +52,10 @@ class _Tile:
     """Emits the code for one shape, with its sums in registers."""
 
     def __init__(self, builder: ir.IRBuilder, operands: _Operands, num_rows: int, num_panels: int) -> None:
-        self.builder, self.operands = builder, operands
-        self.rows, self.panels = range(num_rows), range(num_panels)
+        self.builder = builder
+        self.operands = operands
+        self.rows = range(num_rows)
+        self.panels = range(num_panels)
         self.sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in self.panels] for _ in self.rows]
 
     def at(self, base: Value, *terms: tuple[Value | int, Value | int]) -> Value:
@@ -66,7 +68,8 @@ class _Tile:
             vectors.emit_prefetch(self.builder, ahead)
 
     def add(self, k: Value, panel: int, columns: Value) -> None:
-        builder, operands = self.builder, self.operands
+        builder = self.builder
+        operands = self.operands
         for row in self.rows:
             factor = builder.load(self.at(operands.inputs, (row, operands.input_stride), (k, 1)))
             total = self.sums[row][panel]
@@ -103,7 +106,8 @@ def _each_shape(builder: ir.IRBuilder, operands: _Operands, max_rows: int) -> It
 
 def _plain_product(widener: Callable[[ir.IRBuilder], _Widen]) -> Any:
     def emit(builder: ir.IRBuilder, *values: Value) -> None:
-        operands, widen = _Operands(*values), widener(builder)
+        operands = _Operands(*values)
+        widen = widener(builder)
         for tile in _each_shape(builder, operands, MAX_ROWS):
             with cgutils.for_range(builder, operands.depth) as k:
                 tile.add_line(k.index, tile.at(operands.panel, (k.index, LANES)), widen)
@@ -117,7 +121,8 @@ times_float16, times_bfloat16 = map(_plain_product, (vectors.float16_widener, ve
 @primitive(types.void(*_OPERAND_TYPES, types.CPointer(types.int32), _INDEX))
 def times_paged(builder: ir.IRBuilder, *values: Value) -> None:
     """Panels of float16 that run through pages. Two more arguments: the list of pages, and a page's stride."""
-    operands, (pages, page_stride) = _Operands(*values[:-2]), values[-2:]
+    operands = _Operands(*values[:-2])
+    (pages, page_stride) = values[-2:]
     for tile in _each_shape(builder, operands, MAX_ROWS):
         with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(PAGE_SIZE)) as (first, index):
             page = builder.sext(builder.load(builder.gep(pages, [index])), I64)
@@ -134,8 +139,10 @@ def _packed_product(*, keeps_copy: bool) -> Any:
     """Packed weights. Two more arguments: their high bits, and where to leave bfloat16 panels if a copy is kept."""
 
     def emit(builder: ir.IRBuilder, *values: Value) -> None:
-        operands, (high_plane, unpacked) = _Operands(*values[:-2]), values[-2:]
-        unpack, widen = unpacker(builder), vectors.bfloat16_widener(builder)
+        operands = _Operands(*values[:-2])
+        (high_plane, unpacked) = values[-2:]
+        unpack = unpacker(builder)
+        widen = vectors.bfloat16_widener(builder)
         for tile in _each_shape(builder, operands, MAX_PACKED_ROWS):
             with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(LINES_PER_GROUP)) as (first, _):
                 tile.prefetch(first)
@@ -155,4 +162,5 @@ def _packed_product(*, keeps_copy: bool) -> Any:
     return primitive(types.void(*_OPERAND_TYPES, half_pointer, half_pointer))(emit)
 
 
-times_packed, times_packed_and_unpack = _packed_product(keeps_copy=False), _packed_product(keeps_copy=True)
+times_packed = _packed_product(keeps_copy=False)
+times_packed_and_unpack = _packed_product(keeps_copy=True)

@@ -17,14 +17,18 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
 LOG2_E = math.log2(math.e)
-ROUNDER = 1.5 * 2**23  # adding it rounds a float to an integer, which lands in the low bits
+ROUNDER = 1.5 * 2**23  # Adding this rounds a float to an integer, which lands in the low bits.
 
 # These exist only inside compiled code. Adding an integer to a pointer moves it by elements.
 Vector: TypeAlias = Any
 Pointer: TypeAlias = Any
-Value: TypeAlias = Any  # of LLVM, while code is generated
+Value: TypeAlias = Any  # This is an LLVM value, which exists while code is generated.
 
-F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32 = ir.FloatType()
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 FLOATS, HALVES, SHORTS, WORDS = (ir.VectorType(element, LANES) for element in (F32, ir.HalfType(), I16, I32))
 PAIRS = ir.VectorType(I32, LANES // 2)
 
@@ -50,7 +54,9 @@ def primitive(signature: Any) -> Callable[[Callable[..., Value]], Any]:
     def define(emit: Callable[..., Value]) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Value:
             result = emit(builder, *values)
-            return context.get_dummy_value() if signature.return_type == types.void else result
+            if signature.return_type == types.void:
+                return context.get_dummy_value()
+            return result
 
         def stub(*arguments: Any) -> Any:
             raise TypeError(f"{emit.__name__} exists only in compiled code")
@@ -148,7 +154,7 @@ def emit_store(builder: ir.IRBuilder, at: Value, values: Value) -> None:
 
 
 def emit_opaque(builder: ir.IRBuilder, constant: Value) -> Value:
-    """The same integer, of which LLVM now knows nothing."""
+    """The same integer, hidden from LLVM's optimizer."""
     return builder.asm(ir.FunctionType(constant.type, [constant.type]), "", "=r,0", [constant], False)
 
 
@@ -167,7 +173,8 @@ def bfloat16_widener(builder: ir.IRBuilder) -> Callable[[Value], Value]:
 
     def widen(bits: Value) -> Value:
         pairs = builder.bitcast(bits, PAIRS)
-        low, high = builder.shl(pairs, PAIRS([16] * PAIRS.count)), builder.and_(pairs, upper_half)
+        low = builder.shl(pairs, PAIRS([16] * PAIRS.count))
+        high = builder.and_(pairs, upper_half)
         return builder.bitcast(emit_pick(builder, range(LANES), low, high), FLOATS)
 
     return widen
@@ -231,7 +238,8 @@ def _across_lanes(combine: Callable[[ir.IRBuilder, Value, Value], Value]) -> Any
 
 
 maximum = primitive(vector(vector, vector))(_emit_maximum)
-lane_max, lane_sum = _across_lanes(_emit_maximum), _across_lanes(ir.IRBuilder.fadd)
+lane_max = _across_lanes(_emit_maximum)
+lane_sum = _across_lanes(ir.IRBuilder.fadd)
 
 
 @primitive(vector(vector, types.int32, types.float32))
