@@ -224,7 +224,7 @@ def test_a_budget_closes_reasoning_that_is_still_open(readers, name):
         return output
 
     reasoning = reader.read(prepared, generate(ANSWERS[name].replace("Why", "a" + " a" * 20) % "Yes"))[0].blocks[0]
-    assert (reasoning.kind, reasoning.text) == ("reasoning", "a a a a a")
+    assert (reasoning.kind, reasoning.text) == ("reasoning", "a a a a a" + "\n" * (name == "SmolLM3-3B"))
     brief = ANSWERS[name].replace("Why", "a.") % ("Yes" + " a" * 20)
     assert generate(brief) == reader.encode(brief)
 

@@ -31,7 +31,7 @@ _QUOTE = '<|"|>'
 
 
 class Gemma4(InlineFormat):
-    reasoning = ReasoningTags("<|channel>", "<channel|>", lead="thought\n")
+    reasoning = ReasoningTags("<|channel>", "<channel|>", lead="thought\n", before_closing="\n")
     openings = (_OPENING,)
     closings = (_CLOSING,)
     inner_markers = (_QUOTE,)

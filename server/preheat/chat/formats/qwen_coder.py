@@ -13,6 +13,7 @@ from collections.abc import Mapping
 
 from preheat.chat.formats.base import Clues
 from preheat.chat.formats.parts.inline import InlineFormat
+from preheat.chat.formats.parts.reasoning import ReasoningTags
 from preheat.chat.formats.parts.reply import Reply
 from preheat.chat.formats.parts.stream import Wait
 from preheat.chat.formats.parts.tagged_values import ValueTags
@@ -26,6 +27,7 @@ _TAGS = ValueTags("<parameter=", ">", "</parameter>", "</function>", padding="\n
 
 
 class QwenCoder(InlineFormat):
+    reasoning = ReasoningTags("<think>", "</think>", before_closing="\n")
     openings = (CALL_OPENING, _FUNCTION)  # Qwen3-Coder often leaves the first tag out.
     closings = (CALL_CLOSING,)
     separator = "\n"

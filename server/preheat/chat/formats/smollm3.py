@@ -10,7 +10,7 @@ from preheat_model.text.tools import calls_as_text
 
 
 class SmolLM3(Hermes):
-    reasoning = ReasoningTags("<think>", "</think>", lead="\n", is_verbatim=True)
+    reasoning = ReasoningTags("<think>", "</think>", lead="\n", before_closing="\n", is_verbatim=True)
 
     @classmethod
     def is_used_by(cls, clues: Clues) -> bool:

@@ -16,6 +16,8 @@ class ReasoningTags(NamedTuple):
     closing: str
     lead: str = ""
     """Text that follows the opening and is no part of the reasoning."""
+    before_closing: str = ""
+    """Text that a spent budget puts before the closing marker. Without it, a model may not see that it has ended."""
     is_verbatim: bool = False
     """Otherwise the line breaks around the reasoning belong to the template, which puts them back."""
     may_be_spelled: bool = False
@@ -69,7 +71,7 @@ class ReasoningTags(NamedTuple):
 
     def budget(self, max_tokens: int, thinking: Thinking, markers: Markers) -> ThinkingBudget:
         closing = markers.pattern(self.closing)
-        forced = markers.encode(self.closing)
+        forced = markers.encode(self.before_closing, self.closing)
         if thinking == "open":
             return ThinkingBudget(max_tokens, (), closing, forced)
         num_lead_tokens = len(markers.encode(self.lead))
