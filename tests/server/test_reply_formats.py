@@ -178,6 +178,20 @@ def test_each_real_template_gets_its_format(readers, test_data):
         assert type(detect_format(template, tokenizer, None)).__name__ == expected, file.stem
 
 
+@pytest.mark.parametrize(
+    ("name", "endings"),
+    [
+        ("gemma-4-31B", "<eos> <turn|> <|tool_response>"),
+        ("gpt-oss", "<|return|> <|call|>"),
+        ("Muse-Glimmer", "<|end_of_text|> <|eot|>"),
+        ("Phi-4-mini", "<|endoftext|> <|end|>"),
+        ("SmolLM3-3B", "<|im_end|> <|im_start|>"),
+    ],
+)
+def test_a_turn_ends_at_tokens_that_the_checkpoint_does_not_list(readers, name, endings):
+    assert readers(name).model.stop_token_ids == set(readers(name).encode(*endings.split()))
+
+
 NEXT = "<|end|><|start|>assistant"
 ANSWERS = {
     "Qwen3.5": "Why\n</think>\n\n%s",

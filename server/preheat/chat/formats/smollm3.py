@@ -11,6 +11,9 @@ from preheat_model.text.tools import calls_as_text
 
 class SmolLM3(Hermes):
     reasoning = ReasoningTags("<think>", "</think>", lead="\n", before_closing="\n", is_verbatim=True)
+    endings = (
+        "<|im_start|>",
+    )  # After reasoning that was cut short, it may begin the next turn without ending its own.
 
     @classmethod
     def is_used_by(cls, clues: Clues) -> bool:
