@@ -18,7 +18,7 @@ def overlap(request):
     return request.param
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 60))])
 def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap, tmp_path):
     rng = random.Random(seed)
     tiers = {

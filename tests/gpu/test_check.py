@@ -85,6 +85,7 @@ def test_a_wrong_window_sink_or_expert_is_caught(tmp_path, device, monkeypatch):
     assert not passes(experts.routing, "choose", lambda choose: lambda scores, rest: choose(-scores, rest))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_one_wrong_graph_of_the_sampler_is_caught(decoder, monkeypatch, is_wrong):
     monkeypatch.setattr(CudaSampler, "graph_sizes", (4, 16))

@@ -30,6 +30,7 @@ def test_ragged_batches_with_and_without_graphs(folder, device):
     torch.testing.assert_close(logits, expected_logits(folder, sequences), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["odd sizes"], indirect=True)
 def test_int8_in_steps_of_every_size(folder, device, monkeypatch):
     decoder, (token_ids,) = on_cuda(folder, device, "int8"), random_sequences([41])

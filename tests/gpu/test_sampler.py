@@ -84,6 +84,7 @@ def sampler(backend, device):
     return sampler
 
 
+@pytest.mark.slow
 def test_graphs_and_kernels_draw_as_numpy_does(sampler, backend, monkeypatch):
     rng, replayed, replay = random.Random(0), [], sampler.replay
     monkeypatch.setattr(sampler, "replay", lambda group: replayed.append(replay(group)) or replayed[-1])
@@ -120,6 +121,7 @@ def test_graphs_and_kernels_draw_as_numpy_does(sampler, backend, monkeypatch):
         replayed.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", [float("nan"), float("inf")])
 def test_a_spoilt_row_is_flagged_and_its_token_can_still_feed_the_next_step(sampler, backend, flaw):
     backend.logits.normal_()

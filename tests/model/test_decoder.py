@@ -73,6 +73,7 @@ def test_tied_checkpoint_that_stores_its_head(factor, tmp_path):
     assert (decoder.head is decoder.embedding) == (factor == 1)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_real_weights_on_real_text(smol_folder):
     text = (Path(__file__).parents[2] / "README.md").read_text() + Path(json.__file__).read_text()

@@ -31,6 +31,7 @@ def test_plain_torch_equals_transformers_with_rounded_weights(tmp_path):
     torch.testing.assert_close(logits, model(token_ids[None]).logits[0], atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @torch.inference_mode()  # as in the worker
 def test_real_weights_on_real_text(smol_folder):
     text = Path(json.__file__).read_text()

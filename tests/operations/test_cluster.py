@@ -17,6 +17,7 @@ TEXT = "Answer briefly, and never mention the weather in Bergen. " * 8
 PIN = {"cache_control": {"type": "ephemeral"}}
 
 
+@pytest.mark.slow
 def test_plain_servers_share_pins_responses_and_erasures(tiny_folder, postgres, tmp_path):
     url = postgres.new_database()
     with (
@@ -39,6 +40,7 @@ def test_plain_servers_share_pins_responses_and_erasures(tiny_folder, postgres, 
             second.client.responses.retrieve(response.id)
 
 
+@pytest.mark.slow
 def test_a_restart_does_not_repeat_the_servers_own_erasure(tiny_folder, postgres, tmp_path):
     store = Store(tmp_path, postgres.new_database())
     with LiveServer(tiny_folder, *store.flags) as live:
@@ -65,6 +67,7 @@ def test_all_turns_of_a_conversation_have_one_affinity():
     assert {affinity(messages=[1]), affinity(messages=user([2])), affinity(), affinity_of(b"[")} == {None}
 
 
+@pytest.mark.slow
 def test_two_replicas_on_ray(tiny_folder, postgres, tmp_path):
     isolated = [
         "unshare",

@@ -16,6 +16,7 @@ from tests.support.storage import Store
 MONITORING = Path(__file__).parents[2] / "docker/monitoring"
 
 
+@pytest.mark.slow
 def test_every_query_of_the_dashboard_gets_a_number(tiny_folder, tmp_path):
     require(shutil.which("promtool"), "Prometheus")
     store = Store(tmp_path / "data")

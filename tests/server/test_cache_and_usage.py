@@ -119,6 +119,7 @@ def test_metrics_agree_with_the_receipts(server, salt):
     assert server.metric("token_gap_seconds_count") > 0
 
 
+@pytest.mark.slow
 def test_a_small_pool_preempts_evicts_and_still_answers_alike(server):
     questions = [f"Tell a story about the number {number}." for number in (11, 22, 33, 44, 55)]
     options = {"max_tokens": 90, "ignore_eos": True, "temperature": 1, "seed": 5} | SCORED

@@ -194,6 +194,7 @@ def test_someone_alone_is_served_where_nothing_can_be_written(tiny_folder, tmp_p
         assert wait_for(lambda: Store(tmp_path / "file/data").usage("request"))[0]["request"] == first.id
 
 
+@pytest.mark.slow
 def test_calibration_writes_a_price_file_that_adds_up(tiny_folder, tmp_path):
     command = [
         sys.executable,

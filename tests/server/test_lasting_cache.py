@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import SMOL
@@ -34,6 +35,7 @@ def operator(*arguments):
     return subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_a_kill_loses_nothing_and_other_weights_hit_nothing(smol_folder, tmp_path):
     model, data = tmp_path / "model", tmp_path / "data"
     shutil.copytree(smol_folder, model)
@@ -63,6 +65,7 @@ def test_a_kill_loses_nothing_and_other_weights_hit_nothing(smol_folder, tmp_pat
         assert cached(live.ask(TEXT, cache_salt="another customer")) == 0
 
 
+@pytest.mark.slow
 def test_a_pin_keeps_its_price_when_its_kv_is_damaged(tmp_path):
     with LiveServer(SMOL, "--data-dir", tmp_path) as live:
         cold = live.ask(TEXT, **SCORED, **PINNED)
@@ -94,6 +97,7 @@ def test_a_pin_keeps_its_price_when_its_kv_is_damaged(tmp_path):
         assert page_files(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_pin_on_a_receipt_survives_a_kill_and_the_operator_can_erase_it(tmp_path):
     arguments = (SMOL, "--data-dir", tmp_path, "--cache-disk", 0, "--cache-device", "16MiB")
     with LiveServer(*arguments) as live:
@@ -109,6 +113,7 @@ def test_a_pin_on_a_receipt_survives_a_kill_and_the_operator_can_erase_it(tmp_pa
         assert live.http.get("/v1/cache").json()["pins"] == []
 
 
+@pytest.mark.slow
 def test_two_servers_fill_every_tier_and_every_chat_resumes_as_if_cold(server, tmp_path):
     def chat(index):
         return user(f"The password of room {index} is {index * 7919}. {TEXT[:200]} What is the password?")

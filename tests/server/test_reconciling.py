@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -45,6 +46,7 @@ def assert_metrics_agree(live, store):
     assert live.metric("saved_dollars_total") == dollars(total["saved"])
 
 
+@pytest.mark.slow
 def test_every_receipt_is_in_the_ledger_once_and_no_budget_is_passed(tiny_folder, store):
     admin = store.add_key("admin", role="admin")
     traffic = Traffic([store.add_key(name, **fields) for name, fields in BUDGETS.items()])
@@ -76,6 +78,13 @@ def test_every_receipt_is_in_the_ledger_once_and_no_budget_is_passed(tiny_folder
         assert all(spent <= budget for budget in fields.values())
 
 
+def has_stopped_computing(live):
+    before = live.metric("computed_tokens_total")
+    time.sleep(0.5)
+    return live.metric("computed_tokens_total") == before
+
+
+@pytest.mark.slow
 def test_nothing_goes_unbilled_while_the_database_is_down(tiny_folder, postgres, tmp_path):
     store = Store(tmp_path, postgres.new_database())
     secret = store.add_key("admin", role="admin", budget=10**13)
@@ -87,7 +96,7 @@ def test_nothing_goes_unbilled_while_the_database_is_down(tiny_folder, postgres,
             with pytest.raises(openai.InternalServerError) as refused:
                 live.ask("Hi")
             assert (refused.value.status_code, "retry-after" in refused.value.response.headers) == (503, True)
-            wait_for(lambda: live.metric("sequences_running") == 0)
+            wait_for(lambda: has_stopped_computing(live))  # at its end, or at the end of what it has reserved
             assert not running.done()
         finally:
             postgres.start()

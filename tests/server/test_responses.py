@@ -173,6 +173,7 @@ def test_bad_input_is_named(server, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
+@pytest.mark.slow
 def test_streams_are_kept_alive_until_the_first_token(qwen_folder):
     with Puppet(qwen_folder, "--keep-alive-seconds", 0.001) as live:
         live.will_say(LIMA)

@@ -84,6 +84,10 @@ class Chain:
         yield
         self.start_program()
 
+    def end(self):
+        """A copy to the device waits for all kernels ahead of it."""
+        self._written, self._own = set(), set()
+
     def start_program(self):
         assert not self._is_early, "a program ended without waiting, so the next kernel could overtake the last"
         self._is_early = self._overlaps
@@ -154,6 +158,7 @@ def pretending(num_processors=4):
         _before(patch, builder, "create_masked_load", lambda at, mask, *_: chain.read(addresses(at, mask)))
         _before(patch, builder, "create_masked_store", lambda at, _, mask, *__: chain.write(addresses(at, mask)))
         _before(patch, Backend, "upload", forbid_recording)
+        _before(patch, Backend, "upload", lambda *_: chain.end())
         patch.setattr(torch.cuda, "CUDAGraph", Graph)
         patch.setattr(torch.cuda, "graph", _capture)
         patch.setattr(DenseAttention, "fused_attention", _cpu_attention)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 if "preheat.engine.worker" in sys.orig_argv:
@@ -21,8 +22,10 @@ if "preheat.engine.worker" in sys.orig_argv:
             ctypes.PyDLL(None).sleep(3600)  # which keeps the interpreter's lock, so no other thread runs either
         return real_run(backend, *arguments)
 
-    def attend(backend, queries, layer):
-        return real_attend(backend, queries, 0 if fault == "wrong" and trigger.exists() else layer)
+    def attend(backend, qkv, attention):
+        if fault == "wrong" and trigger.exists():
+            attention = attention._replace(spec=replace(attention.spec, window=100))
+        return real_attend(backend, qkv, attention)
 
     def choose_backend(*arguments, dependent_launch, **options):
         """The CPU stands in for a GPU that has dependent launch."""

@@ -140,7 +140,8 @@ def started_response(response_id: str, model_name: str) -> Json:
     identity = {"id": response_id, "object": "response", "created_at": int(time.time()), "model": model_name}
     unknown = dict.fromkeys(["error", "incomplete_details", "completed_at"])
     # Open Responses requires `usage` from the first event on, and OpenAI's schema does not let it be null.
-    usage = _usage(Assessment.of_nothing(Prices()))
+    # It states no cost, so that nobody takes it for the receipt.
+    usage = _token_counts(Assessment.of_nothing(Prices()))
     return identity | unknown | {"status": "in_progress", "output": [], "usage": usage}
 
 
@@ -150,6 +151,10 @@ def failed_response(started: Json, error: RequestError) -> Json:
 
 
 def _usage(assessment: Assessment) -> Json:
+    return _token_counts(assessment) | cost_fields(assessment.receipt)
+
+
+def _token_counts(assessment: Assessment) -> Json:
     receipt = assessment.receipt
     prompt = assessment.receipt.prompt
     written = {"ttl_30m_tokens": prompt.written_short, "ttl_12h_tokens": prompt.written_long}
@@ -164,4 +169,4 @@ def _usage(assessment: Assessment) -> Json:
         "output_tokens": receipt.output_tokens,
         "output_tokens_details": {"reasoning_tokens": receipt.reasoning_tokens},
         "total_tokens": prompt.total + receipt.output_tokens,
-    } | cost_fields(receipt)
+    }
