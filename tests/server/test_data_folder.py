@@ -23,6 +23,7 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.mark.slow
 def test_a_live_server_is_backed_up_and_restored_with_no_disk_tier(tiny_folder, tmp_path):
     store = Store(tmp_path / "data")
     key = store.add_key("app")

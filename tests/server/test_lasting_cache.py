@@ -146,6 +146,7 @@ def test_two_servers_fill_every_tier_and_every_chat_resumes_as_if_cold(server, t
     assert sum(file.stat().st_size for file in page_files(tmp_path)) <= 24 << 20
 
 
+@pytest.mark.slow
 def test_expiry_is_reported(tmp_path):
     with LiveServer(SMOL, "--cache-days", 1 / 86_400) as live:
         body = {"messages": user(TEXT), "max_tokens": 0}
@@ -156,6 +157,7 @@ def test_expiry_is_reported(tmp_path):
         assert (cached(reply), miss["reason"], miss["tokens_lost"]) == (0, "expired", reply.usage.prompt_tokens - 1)
 
 
+@pytest.mark.slow
 def test_a_stored_page_holds_nothing_of_the_pages_last_user(tmp_path):
     with LiveServer(SMOL, "--data-dir", tmp_path, "--cache-device", "2MiB") as live:
         live.ask("word " * 40, max_tokens=0, cache_salt="a")
@@ -167,6 +169,7 @@ def test_a_stored_page_holds_nothing_of_the_pages_last_user(tmp_path):
     assert length - 0.5 < filled / 23_040 <= length
 
 
+@pytest.mark.slow
 def test_erasing_reaches_the_disk_even_when_that_tier_is_off(tmp_path):
     with LiveServer(SMOL, "--data-dir", tmp_path) as live:
         wait_until_stored(live, live.ask(TEXT))

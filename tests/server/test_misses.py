@@ -102,6 +102,7 @@ def test_quiet_for_new_conversations_new_questions_and_new_turns(miss):
         assert miss(chat(*contents)) is None
 
 
+@pytest.mark.slow
 def test_a_date_in_the_template(qwen_folder, test_data):
     with LiveServer(qwen_folder, "--chat-template", test_data / "templates/llama-3.2-instruct.jinja") as live:
         replies = [
@@ -136,6 +137,7 @@ SCRIPTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_rewritten_reply_costs_nothing_after_a_pause(script, qwen_folder, tmp_path):
     def two_turns(live, pause):

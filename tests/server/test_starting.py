@@ -47,6 +47,7 @@ def test_a_busy_port(smol_folder):
         assert "Address already in use" in complaint(smol_folder, "--port", taken.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_models_that_cannot_be_loaded(tmp_path):
     assert "Cannot fetch example/missing" in complaint("example/missing", HF_HUB_OFFLINE="1")
     assert "no such folder" in complaint(tmp_path / "missing")
@@ -69,6 +70,7 @@ def test_flags_outrank_variables_which_outrank_the_file(tmp_path, monkeypatch):
         load_settings({})
 
 
+@pytest.mark.slow
 def test_a_key_guards_everything_but_health():
     with LiveServer(SMOL, "--api-key", "s3cret", "--random-weights", "--plain-torch", api_key="s3cret") as live:
         assert live.ask("Hi", max_tokens=1).usage.completion_tokens == 1
@@ -82,6 +84,7 @@ def test_a_key_guards_everything_but_health():
         assert "RANDOM weights" in live.log
 
 
+@pytest.mark.slow
 def test_a_generated_key_is_shown_once_and_kept_hashed(tmp_path):
     arguments = (SMOL, "--generate-api-key", "--data-dir", tmp_path / "data")
     with LiveServer(*arguments) as first:

@@ -68,6 +68,7 @@ def test_a_hang_up_while_queued(server, salt):
     assert recorded(server, salt)["cost"] == 0
 
 
+@pytest.mark.slow
 def test_a_full_queue_then_a_killed_worker_then_a_killed_parent():
     with LiveServer(SMOL, "--max-queue", 2) as live, ThreadPoolExecutor() as pool:
         expected = answer(live.ask("Hi"))
@@ -94,6 +95,7 @@ def test_a_full_queue_then_a_killed_worker_then_a_killed_parent():
         wait_for(lambda: has_exited(worker))
 
 
+@pytest.mark.slow
 def test_sigterm_drains_running_requests():
     with LiveServer(SMOL) as live:
         options = {"max_tokens": 150, "ignore_eos": True}
@@ -108,6 +110,7 @@ def test_sigterm_drains_running_requests():
         assert "Traceback" not in live.log
 
 
+@pytest.mark.slow
 def test_requests_that_outlast_the_drain_are_told_to_retry():
     with LiveServer(SMOL, "--drain-seconds", 0) as live:
         stream = live.ask("Hi", stream=True, **ENDLESS)

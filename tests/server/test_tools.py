@@ -89,6 +89,7 @@ def test_the_deprecated_functions(puppet):
         assert reply.choices[0].message.function_call.arguments == '{"city": "Oslo"}'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("live", ["puppet", "llama", "server"])
 @pytest.mark.parametrize(
     "tool_choice",
@@ -120,6 +121,7 @@ def test_a_strict_tool_leaves_text_free_and_bends_its_arguments(puppet):
     assert (calls(reply)[0][1]["city"] in ("Oslo", "Lima"), reply.choices[0].message.content) == (True, "Now")
 
 
+@pytest.mark.slow
 def test_a_strict_tool_where_the_tags_are_only_text(smol_folder):
     with Puppet(smol_folder) as live:
         assert live.will_say("Just <tool> text.").ask(tools=STRICT).choices[0].message.content == "Just <tool> text."
