@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401  (it gives NumPy bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -29,6 +28,9 @@ class Likeness(NamedTuple):
 class EmbeddingTable:
     def __init__(self, checkpoint: Checkpoint, *, for_output: bool = False) -> None:
         """A model with tied embeddings has one table for input and output, stored under either name."""
+        # It gives NumPy bfloat16. Its import is slow, so a server's start does not wait for it.
+        import ml_dtypes  # noqa: F401
+
         try:
             files = {name: file for file in checkpoint.weight_files() for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
