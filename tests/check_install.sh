@@ -9,6 +9,7 @@ trap '[[ -z $server ]] || kill "$server"; rm -rf "$work"' EXIT
 cd "$work"
 
 ask() {
+  : >log # before the server starts, or the last one's address could be read
   venv/bin/preheat serve HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --port 0 --data-dir data >log 2>&1 &
   server=$!
   until url=$(grep -o 'http://[^ ]*/v1/chat/completions' log); do
