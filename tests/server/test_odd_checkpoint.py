@@ -9,9 +9,12 @@ from safetensors.torch import load_file, save_file
 
 from tests.model.test_checkpoints import edit_config
 from tests.support.live import user
-from tests.support.puppet import OSLO, TOOLS, WEATHER, Puppet
+from tests.support.puppet import TOOLS, WEATHER, Puppet
 
 pytestmark = pytest.mark.slow
+
+UP_TO_THE_CUT = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo"
+CALL = UP_TO_THE_CUT + " in Norway\n</parameter>\n</function>\n</tool_call>"
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +43,17 @@ def test_it_answers_and_follows_a_grammar(odd):
 
 
 def test_a_call_that_was_cut_short_can_be_sent_back(odd):
-    odd.will_say(OSLO)
-    choice = odd.ask("Hi", tools=TOOLS, max_tokens=15).choices[0]
+    odd.will_say(CALL)
+    limit = odd.http.post("/tokenize", json={"prompt": UP_TO_THE_CUT}).json()["count"]
+    choice = odd.ask("Hi", tools=TOOLS, max_tokens=limit).choices[0]
     (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, call.function.arguments) == ("length", '{"city": "')
+    assert choice.finish_reason == "length"
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(call.function.arguments)
     history = [*user("Hi"), choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Try again"}]
     assert odd.ask(history, tools=TOOLS).choices[0].finish_reason == "tool_calls"
 
     options = {"model": "any", "tools": [{"type": "function", **WEATHER}]}
-    cut = odd.client.responses.create(input="Hi", max_output_tokens=15, **options)
-    assert cut.output[0].arguments == '{"city": "'
+    cut = odd.client.responses.create(input="Hi", max_output_tokens=limit, **options)
+    assert cut.output[0].arguments == call.function.arguments
     assert odd.client.responses.create(input="Go on", previous_response_id=cut.id, **options).status == "completed"
