@@ -76,9 +76,12 @@ class Chain:
 
     def __init__(self):
         self._written, self._own, self._overlaps, self._is_early = set(), set(), False, False
+        self._operands = []
 
     @contextmanager
-    def launch(self, overlaps):
+    def launch(self, overlaps, operands):
+        # They are kept alive, or a test's next input could get an address that the chain has written.
+        self._operands = [*self._operands, operands] if overlaps else [operands]
         self._written = self._written | self._own if overlaps else set()
         self._own, self._overlaps, self._is_early = set(), overlaps, False
         yield
@@ -86,7 +89,7 @@ class Chain:
 
     def end(self):
         """A copy to the device waits for all kernels ahead of it."""
-        self._written, self._own = set(), set()
+        self._written, self._own, self._operands = set(), set(), []
 
     def start_program(self):
         assert not self._is_early, "a program ended without waiting, so the next kernel could overtake the last"
@@ -137,7 +140,7 @@ def pretending(num_processors=4):
     def run_or_record(kernel, *arguments, launch_pdl=False, **options):
         def launch():
             prepared.clear()
-            with _disable_current_modes(), chain.launch(launch_pdl), np.errstate(all="ignore"):
+            with _disable_current_modes(), chain.launch(launch_pdl, arguments), np.errstate(all="ignore"):
                 run(kernel, *arguments, **options)
 
         Graph.recording.launches.append(launch) if Graph.recording else launch()
