@@ -23,6 +23,9 @@ class PrefillBudget:
     def work(self, start: int, num_tokens: int) -> float:
         return num_tokens * (1 + (start + num_tokens / 2) / self._break_even)
 
+    def work_of(self, chunks: list[Chunk]) -> float:
+        return sum(self.work(chunk.start, chunk.stop - chunk.start) for chunk in chunks)
+
     def seconds(self, start: int, num_tokens: int) -> float:
         """The time to compute these tokens. It is infinite until a step has been measured."""
         if self._work_per_second:
@@ -31,7 +34,7 @@ class PrefillBudget:
 
     def step_seconds(self, chunks: list[Chunk], least_seconds: float) -> float:
         """Estimate a step's time. Until a step has been measured, it is scaled from `least_seconds`."""
-        work = sum(self.work(chunk.start, chunk.stop - chunk.start) for chunk in chunks)
+        work = self.work_of(chunks)
         if not self._work_per_second:
             return least_seconds * max(work / MIN_WORK, 1)
         return max(work / self._work_per_second, least_seconds)

@@ -137,8 +137,7 @@ class Scheduler:
     def commit(self, step: Step, samples: list[Sample], seconds: float) -> None:
         """Take a step's results. `publish` must follow, and the step's report can go out in between."""
         if step.spent_budget:
-            work = sum(self.budget.work(chunk.start, chunk.stop - chunk.start) for chunk in step.chunks)
-            self.budget.observe(work, seconds)
+            self.budget.observe(self.budget.work_of(step.chunks), seconds)
         num_drafted = sum(len(draft.token_ids) for draft in step.drafts.values())
         self._counts["drafted_tokens"] += num_drafted
         if self._drafter:
