@@ -68,12 +68,12 @@ class Loader:
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
         shape = (self._spec.vocab_size, self._hidden)
-        stored = self.weights.read(Role("embedding"), *shape)
+        stored = self.weights.read_matrix(Role("embedding"), *shape)
         embedding = self._backend.load_matrix(stored)
         # A tied checkpoint may store its head as well. As in transformers, a head that differs is used.
         if self.weights.has_head or not self._spec.tied_embeddings:
-            head = self.weights.read(Role("head"), *shape)
-            if not torch.equal(head, stored):
+            head = self.weights.read_matrix(Role("head"), *shape)
+            if not (isinstance(head, Tensor) and isinstance(stored, Tensor) and torch.equal(head, stored)):
                 return embedding, self._backend.load_matrix(head)
         return embedding, embedding
 
@@ -115,7 +115,7 @@ class Loader:
         role = Role("qkv" if spec.kv_from is None else "query", index)
         weight, bias = self._stored(role, spec.query_width + spec.kv_width, self._hidden, spec.qkv_bias)
         if order := head_order(spec.rope, spec.head_dim):
-            rows = torch.arange(len(weight), device=weight.device).view(-1, spec.head_dim)
+            rows = torch.arange(len(weight)).view(-1, spec.head_dim)
             num_rotated = (spec.query_width + spec.kv_width // 2) // spec.head_dim
             rows[:num_rotated] = rows[:num_rotated, order]
             weight = weight[rows.flatten()]
@@ -218,5 +218,5 @@ class Loader:
         return self._backend.load_matrix(*self._stored(role, outputs, inputs, has_bias))
 
     def _stored(self, role: Role, outputs: int, inputs: int, has_bias: bool) -> Stored:
-        weight = self.weights.read(role, outputs, inputs)
+        weight = self.weights.read_matrix(role, outputs, inputs)
         return weight, self.weights.read(role._replace(is_bias=True), outputs) if has_bias else None

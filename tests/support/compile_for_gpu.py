@@ -111,6 +111,8 @@ class NoWeights:
     def read(self, role, *shape):
         return torch.ones(1) if shape == (1,) else torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
+    read_matrix = read
+
 
 def cudnn_always_wins(self, *_):
     if self.suits_layers:

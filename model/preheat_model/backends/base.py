@@ -16,6 +16,7 @@ from preheat_model.backends.operands import Attention, Experts, Matrix, Norm, Ro
 from preheat_model.backends.pool import KvPool
 from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, quantize
 from preheat_model.batch import Batch, Chunk, Indices, pages_for
+from preheat_model.quantized import Weight, expand
 from preheat_model.rope import Rotations, make_rotations
 from preheat_model.spec import Activation, AttentionSpec, ModelSpec, RopeSpec
 
@@ -141,12 +142,12 @@ class Backend(ABC):
     def load_vector(self, vector: Tensor) -> Tensor:
         return vector.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def load_matrix(self, weight: Tensor, bias: Tensor | None = None, *, may_quantize: bool = True) -> Matrix:
+    def load_matrix(self, weight: Weight, bias: Tensor | None = None, *, may_quantize: bool = True) -> Matrix:
         """`weight` is [outputs, inputs]."""
-        loaded, scales = self._load_weight(weight, self.quantization if may_quantize else "none")
+        loaded, scales = self._load_weight(expand(weight), self.quantization if may_quantize else "none")
         return Matrix(loaded, None if bias is None else self.load_vector(bias), scales, *weight.shape)
 
-    def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def load_gate_up(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """The gate's rows come first, then those of the up projection."""
         return self.load_matrix(weight, bias)
 

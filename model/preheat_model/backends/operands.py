@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from preheat_model.backends.quantization import dequantize
+from preheat_model.quantized import Weight
 from preheat_model.spec import AttentionSpec, ExpertsSpec
 
 Rows: TypeAlias = Any
 """[tokens, width], in a type that only the back end knows. The decoder may only pass it from operation to operation."""
 
-Stored = tuple[Tensor, Tensor | None]
+Stored = tuple[Weight, Tensor | None]
 """A checkpoint's weight, [outputs, inputs], and its bias."""
 
 

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from preheat_model.quantized import Weight
+
 
 class Role(NamedTuple):
     """One of the decoder's tensors, by the name that the families' sources give it."""
@@ -19,7 +21,11 @@ class Weights(Protocol):
     def has_head(self) -> bool:
         """Whether a head is stored apart from the embedding."""
 
-    def read(self, role: Role, *shape: int) -> Tensor: ...
+    def read(self, role: Role, *shape: int) -> Tensor:
+        """As floats."""
+
+    def read_matrix(self, role: Role, outputs: int, inputs: int) -> Weight:
+        """In the format in which it is stored."""
 
     def require_all_read(self) -> None:
         """A layer's tensor that nothing has read means that the model computes something that we do not."""

@@ -4,6 +4,7 @@ import zlib
 
 import torch
 
+from preheat_model.quantized import Weight
 from preheat_model.weights.base import Role
 
 
@@ -19,6 +20,9 @@ class RandomWeights:
             return tensor.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(repr(role).encode()))
         return tensor.uniform_(-0.03, 0.03, generator=generator)
+
+    def read_matrix(self, role: Role, outputs: int, inputs: int) -> Weight:
+        return self.read(role, outputs, inputs)
 
     def require_all_read(self) -> None:
         pass

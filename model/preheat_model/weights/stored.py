@@ -13,6 +13,7 @@ from preheat_model.errors import LoadError, first_line
 from preheat_model.families.base import LLAMA_SOURCES, Source
 from preheat_model.families.registry import all_families
 from preheat_model.host import cache_folder
+from preheat_model.quantized import Weight
 from preheat_model.spec import ModelSpec
 from preheat_model.weights.base import Role
 
@@ -54,6 +55,9 @@ class StoredWeights:
                 f"{' with '.join(names)} has the shape {tuple(tensor.shape)}, but config.json implies {shape}."
             )
         return tensor
+
+    def read_matrix(self, role: Role, outputs: int, inputs: int) -> Weight:
+        return self.read(role, outputs, inputs)
 
     def require_all_read(self) -> None:
         layers = tuple(f"{self._prefix}layers.{index}." for index in range(len(self._spec.layers)))

@@ -21,6 +21,7 @@ from preheat_model.backends.operands import Matrix
 from preheat_model.backends.pool import KvPool
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Indices
+from preheat_model.quantized import Weight, expand
 from preheat_model.spec import ModelSpec
 
 _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
@@ -87,8 +88,8 @@ class CpuBackend(RecordingBackend):
     def load_vector(self, vector: Tensor) -> Tensor:
         return packing.pad_vector(vector)
 
-    def load_gate_up(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self.load_matrix(packing.interleave(weight), None if bias is None else packing.interleave(bias))
+    def load_gate_up(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self.load_matrix(packing.interleave(expand(weight)), None if bias is None else packing.interleave(bias))
 
     def _load_weight(self, weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor]:
         self._longest_input = max(self._longest_input, packing.padded(weight.shape[1]))
