@@ -6,6 +6,15 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
+KV_SCALE_BYTES = 4
+
+
+def kv_head_bytes(head_dim: int, itemsize: int) -> int:
+    """Of one token's key, or its value. An itemsize of one is int8, which comes with a scale."""
+    if itemsize == 1:
+        return head_dim + KV_SCALE_BYTES
+    return head_dim * itemsize
+
 
 class RopeSpec(BaseModel, frozen=True):
     """Rotary position settings, under the names that checkpoints use."""
@@ -191,7 +200,8 @@ class ModelSpec:
         return self.active_layer_parameters / sum(2 * each.query_width for each in growing)
 
     def kv_bytes_per_token(self, itemsize: int) -> int:
-        return itemsize * sum(layer.attention.kv_width for layer in self.layers)
+        storing = (layer.attention for layer in self.layers if layer.attention.kv_width)
+        return sum(2 * each.num_kv_heads * kv_head_bytes(each.head_dim, itemsize) for each in storing)
 
     def _layer_parameters(self, *, all_experts: bool) -> int:
         width = 0

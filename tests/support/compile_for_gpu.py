@@ -1,6 +1,6 @@
 """Starts the CUDA back end on tensors without data, with Triton compiling for a GPU that is not here.
 
-python -m tests.support.compile_for_gpu CARD MODEL QUANTIZATION
+python -m tests.support.compile_for_gpu CARD MODEL QUANTIZATION [KV_DTYPE]
 
 It prints a line of facts for each compiled kernel. Then it runs steps of many shapes, which must compile nothing more.
 """
@@ -130,7 +130,7 @@ def random_batch(rng):
     )
 
 
-def main(card, model, quantization):
+def main(card, model, quantization, kv_dtype="bfloat16"):
     loaded, rng = [], random.Random(0)
     pretend_driver(card, loaded)
     Recorder.record = lambda _, work: work() or (lambda: None)
@@ -140,7 +140,7 @@ def main(card, model, quantization):
     common = {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True}
     sizes, others = EXPERT_MODELS.get(model) or (MODELS[model], {})
     config = read_spec(common | others | dict(zip(FIELDS, sizes, strict=True)))
-    backend = CudaBackend(config, torch.device("meta"), torch.bfloat16, quantization)
+    backend = CudaBackend(config, torch.device("meta"), torch.bfloat16, quantization, kv_dtype=getattr(torch, kv_dtype))
     decoder, sampler = Decoder(config, NoWeights(), backend), CudaSampler(backend)
     backend.drawn = sampler.drawn
     backend.allocate(1, CONTEXT)

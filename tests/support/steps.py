@@ -38,7 +38,7 @@ def run_interleaved(decoder, sequences, seed, chunk_sizes=(1, 1, 2, 5, 16, 20)):
     """Every position's logits, from ragged steps over scattered pages of a pool that is full of NaN."""
     rng = random.Random(seed)
     for tensor in decoder.backend.pool.tensors:
-        tensor.fill_(float("nan"))
+        tensor.view(torch.uint8).fill_(0xFF)  # This is NaN in every type of float, and so in the scales of int8.
     free = rng.sample(range(160), 160)
     tables = [[free.pop() for _ in range(pages_for(len(ids)))] for ids in sequences]
     logits, done = [[] for _ in sequences], [0] * len(sequences)

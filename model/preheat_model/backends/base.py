@@ -76,8 +76,14 @@ class Backend(ABC):
         return self.name
 
     @property
+    def has_int8_kv(self) -> bool:
+        return self.kv_dtype == torch.int8
+
+    @property
     def rounding(self) -> float:
-        """How coarsely it rounds between operations, where bfloat16 is 1."""
+        """How coarsely it rounds between operations, where bfloat16 is 1. With int8 KV, plain torch with it is 1."""
+        if self.has_int8_kv:
+            return 1
         return torch.finfo(self.kv_dtype).eps / torch.finfo(torch.bfloat16).eps
 
     @property

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from preheat_model.backends import kv_int8
 from preheat_model.backends.memory import lazy_zeros
 from preheat_model.batch import PAGE_SIZE
-from preheat_model.spec import ModelSpec
+from preheat_model.spec import ModelSpec, kv_head_bytes
 
 
 class KvPool:
@@ -27,10 +28,11 @@ class KvPool:
         if device.type == "cuda":
             torch.cuda.empty_cache()  # the pool was sized by what is free without torch's spare blocks
         self.tensors: list[Tensor] = []
-        """Each is [layers, 2 (keys, values), kv heads, pages, PAGE_SIZE, head_dim]."""
+        """Each is [layers, 2 (keys, values), kv heads, pages, PAGE_SIZE, head_dim], with room for scales if int8."""
         self.layers: dict[int, Tensor] = {}
         for (num_kv_heads, head_dim), indices in layers_by_shape.items():
-            self.tensors.append(self._zeros((len(indices), 2, num_kv_heads, num_pages, PAGE_SIZE, head_dim)))
+            width = kv_head_bytes(head_dim, dtype.itemsize) // dtype.itemsize
+            self.tensors.append(self._zeros((len(indices), 2, num_kv_heads, num_pages, PAGE_SIZE, width)))
             self.layers |= zip(indices, self.tensors[-1], strict=True)
         # Torch would cut the copy of a page's strided view into a kernel for each 2 GiB of the pool.
         self._rows = [tensor.view(-1, PAGE_SIZE * tensor.shape[-1]).view(self.word) for tensor in self.tensors]
@@ -54,7 +56,11 @@ class KvPool:
     def blank_slots(self, words: Tensor, first: int) -> None:
         """Zero the slots from `first` on, in a copy of one page."""
         for tensor, part in zip(self.tensors, words.split(self._num_words), strict=True):
-            self._blank(part.view(self.dtype).view(tensor[:, :, :, 0].shape), first)
+            page = part.view(self.dtype).view(tensor[:, :, :, 0].shape)
+            if self.dtype == torch.int8:
+                page, scales = kv_int8.split_pages(page)
+                scales[..., first:] = 0
+            self._blank(page, first)
 
     def _blank(self, page: Tensor, first: int) -> None:
         """`page` is [layers, 2, kv heads, PAGE_SIZE, head_dim]."""

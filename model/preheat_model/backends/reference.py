@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from preheat_model.backends import kv_int8
 from preheat_model.backends.base import Backend
 from preheat_model.backends.operands import Attention, Experts, Matrix, Norm
 from preheat_model.batch import PAGE_SIZE, Batch, Indices, pages_for
@@ -101,12 +102,14 @@ class TorchBackend(Backend):
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         spec = attention.spec
-        queries = self._rotate_and_store(qkv, attention)
+        queries = self._change_basis(self._rotate_and_store(qkv, attention))
         outputs = []
         for pages, (first, stop) in zip(self._page_table, pairwise(self._batch.chunk_starts), strict=True):
             visible = self._visible_range(slice(first, stop), spec)
             first_page = visible.start // PAGE_SIZE
             stored = self.pool.layers[attention.kv_layer][:, :, pages[first_page : pages_for(visible.stop)]]
+            if self.has_int8_kv:
+                stored = kv_int8.expand(stored, self.dtype)
             stored = stored.flatten(2, 3)[:, :, visible.start - first_page * PAGE_SIZE :]  # [2, kv heads, slots, dim]
             block_tokens = max(_SCORES_AT_ONCE // (spec.num_heads * len(visible)), 1)
             for start in range(first, stop, block_tokens):
@@ -114,7 +117,13 @@ class TorchBackend(Backend):
                 seen = self._visible_range(tokens, spec)
                 kv = stored[:, :, seen.start - visible.start : seen.stop - visible.start]
                 outputs.append(self._attend_block(queries, tokens, kv, attention))
-        return torch.cat(outputs)
+        return self._change_basis(torch.cat(outputs).unflatten(1, (-1, spec.head_dim))).flatten(1)
+
+    def _change_basis(self, heads: Tensor) -> Tensor:
+        """To the basis in which the KV is stored, or back from it."""
+        if self.has_int8_kv:
+            return kv_int8.hadamard(heads).to(self.dtype)
+        return heads
 
     def _rotate_and_store(self, qkv: Tensor, attention: Attention) -> Tensor:
         """Returns the queries, [tokens, heads, dim]."""
@@ -130,8 +139,12 @@ class TorchBackend(Backend):
         if spec.kv_from is None:
             keys, values = heads[:, spec.num_heads :].chunk(2, dim=1)
             keys = self._rotate(normed(keys, attention.key_norm), rotations.keys)
-            slots = self.pool.layers[attention.kv_layer].flatten(2, 3)  # [2, kv heads, slots, dim]
-            slots[:, :, self._slots] = torch.stack([keys, normed(values, attention.value_norm)]).transpose(1, 2)
+            kv = torch.stack([keys, normed(values, attention.value_norm)]).transpose(1, 2)  # [2, kv heads, tokens, dim]
+            pages = self.pool.layers[attention.kv_layer]
+            if self.has_int8_kv:
+                kv_int8.store(pages, self._slots, kv)
+            else:
+                pages.flatten(2, 3)[:, :, self._slots] = kv
         return self._rotate(normed(heads[:, : spec.num_heads], attention.query_norm), rotations.queries)
 
     def _rotate(self, heads: Tensor, table: Tensor) -> Tensor:

@@ -88,7 +88,8 @@ class Probe:
 
     def _allow_for_rounding(self) -> None:
         """What rounding does to the logits depends on the model, and differs tenfold from position to position."""
-        errors = self._errors(self._plain_logits(torch.bfloat16), range(len(self.positions)))
+        kv_dtype = torch.int8 if self._backend.has_int8_kv else None
+        errors = self._errors(self._plain_logits(torch.bfloat16, kv_dtype), range(len(self.positions)))
         usual = np.maximum(errors, np.median(errors))
         self._limits = np.maximum(_ROUNDING_MARGIN * self._backend.rounding * usual, _LEAST_LIMIT)
         if self._backend.spec.has_experts:  # however fine the rounding, it may tip a router's choice at any position
@@ -104,10 +105,10 @@ class Probe:
             errors.append(error.nan_to_num(_LARGEST_ERROR, _LARGEST_ERROR).where(expected.isfinite().all(), 0))
         return np.array(torch.stack(errors).tolist())
 
-    def _plain_logits(self, dtype: torch.dtype) -> Tensor:
+    def _plain_logits(self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> Tensor:
         spec = self._backend.spec
         length = len(self.token_ids)
-        plain = _StreamingBackend(spec, self._backend.device, dtype, self._backend.quantization)
+        plain = _StreamingBackend(spec, self._backend.device, dtype, self._backend.quantization, kv_dtype=kv_dtype)
         plain.allocate(pages_for(length), length)
         whole = Batch.of([Chunk(0, length, range(pages_for(length)))])
         batch = replace(whole, logit_rows=np.array(self.positions))

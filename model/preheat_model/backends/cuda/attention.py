@@ -1,4 +1,4 @@
-"""The kernels of paged attention. One layer's KV is [2, kv heads, slots, dim].
+"""The kernels of paged attention. See `kv` for how it is stored.
 
 A program's rows are its tokens times the query heads of one KV head. Scores are in base 2.
 """
@@ -10,51 +10,33 @@ import triton.language as tl
 
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.inputs import PIECE_FIELDS
+from preheat_model.backends.cuda.kv import change_basis, encode, hadamard, load_kv, load_slot, store_slot
 from preheat_model.backends.cuda.rotation import load_turn, load_turned, load_values
-from preheat_model.batch import PAGE_SIZE
 
-_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
 _TO_BASE_2 = tl.constexpr(math.log2(math.e))
 _NO_PEAK = tl.constexpr(-1e30)  # finite, since a row may see no key at all
 
 
 @triton.jit
-def load_kv(
-    kv: tl.tensor,
-    pages: tl.tensor,
-    head: tl.tensor,
-    position: tl.tensor,
-    stop: tl.tensor,
-    num_slots: int,
-    num_kv_heads: tl.constexpr,
-    dim: tl.constexpr,
-    block_dim: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Zero from `stop` on, since those slots may hold NaN."""
-    k, head = tl.arange(0, block_dim)[None, :], head.to(tl.int64)
-    page = tl.load(pages + position // _PAGE_SIZE, mask=position < stop, other=0).to(tl.int64)
-    at, stored = (page * _PAGE_SIZE + position % _PAGE_SIZE)[:, None] * dim + k, (position < stop)[:, None] & (k < dim)
-    keys = tl.load(kv + head * num_slots * dim + at, mask=stored, other=0.0)
-    return keys, tl.load(kv + (num_kv_heads + head) * num_slots * dim + at, mask=stored, other=0.0)
-
-
-@triton.jit
 def _take_in(
     q: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    block: tl.tuple,
     is_seen: tl.tensor,
     scale: float,
     peak: tl.tensor,
     total: tl.tensor,
     sums: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One round of the running softmax."""
-    scores = tl.where(is_seen, tl.dot(q, tl.trans(keys), input_precision="ieee") * scale, float("-inf"))
+    """One round of the running softmax, over a block from `load_kv`. Scales go on scores and weights, the fewer."""
+    keys, values, key_scales, value_scales = block
+    products = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee")
+    scores = tl.where(is_seen, products * (key_scales * scale)[None, :], float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee")
+    weights = tl.exp2(scores - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    scaled = (weights * value_scales[None, :]).to(q.dtype)
+    sums = tl.dot(scaled, values.to(q.dtype), sums * fade[:, None], input_precision="ieee")
     return new_peak, total * fade + tl.sum(weights, 1), sums
 
 
@@ -113,15 +95,15 @@ def attend_kernel(
         sums = tl.zeros([block_rows, block_dim], tl.float32)
         for first_key in range(start, stop, block_keys):
             position = first_key + tl.arange(0, block_keys)
-            keys, values = load_kv(kv, pages, head, position, stop, num_slots, num_kv_heads, dim, block_dim)
+            block = load_kv(kv, pages, head, position, stop, num_slots, num_kv_heads, dim, block_dim)
             is_seen = position[None, :] <= last_seen[:, None]
             if window is not None:
                 is_seen &= position[None, :] > own_position[:, None] - window
-            peak, total, sums = _take_in(q, keys, values, is_seen, scale, peak, total, sums)
+            peak, total, sums = _take_in(q, block, is_seen, scale, peak, total, sums)
         if first_part == 0:
             if sinks is not None:
                 total += tl.exp2(tl.load(sinks + head * group + row % group).to(tl.float32) * _TO_BASE_2 - peak)
-            tl.store(out + at, sums / total[:, None], mask=stored)
+            tl.store(out + at, change_basis(sums / total[:, None], kv, dim), mask=stored)
         else:
             _store_part(parts, first_part * num_heads + place, live, peak, total, sums, dim)
 
@@ -164,7 +146,7 @@ def attend_one_kernel(
     start = first_seen + split * span
     stop = tl.minimum(num_past, start + span)
     position = start + tl.arange(0, block_keys)
-    keys, values = load_kv(kv, pages, head, position, stop, num_slots, num_kv_heads, dim, block_dim)
+    block = load_kv(kv, pages, head, position, stop, num_slots, num_kv_heads, dim, block_dim)
     angles_at = num_past * rotation_stride
     query_own, query_crossed = load_turn(query_rotations + angles_at, query_norm, block_rows, dim, block_dim)
     key_own, key_crossed = load_turn(key_rotations + angles_at, key_norm, 1, dim, block_dim)
@@ -177,30 +159,33 @@ def attend_one_kernel(
     live = row < group
     place = head * group + row
     q = load_turned(qkv + place[:, None] * dim, live[:, None], query_own, query_crossed, eps, is_normed, dim)
-    stored_key = kv + (head.to(tl.int64) * num_slots + slot) * dim + k
-    stored_value = kv + ((num_kv_heads + head).to(tl.int64) * num_slots + slot) * dim + k
+    q = change_basis(q, kv, dim)
+    key_plane = head + tl.zeros([1, 1], tl.int32)
+    value_plane = num_kv_heads + key_plane
     if stores_kv:
         own_key = qkv + (num_heads + head) * dim + tl.zeros([1, 1], tl.int32)
         key = load_turned(own_key, k >= 0, key_own, key_crossed, eps, is_normed, dim)
         value = load_values(own_key + num_kv_heads * dim, k < dim, value_norm, eps, dim)
+        key, key_scale = encode(key, kv, dim)
+        value, value_scale = encode(value, kv, dim)
     else:  # an earlier layer stored them in this step, so they could not be read before the wait
-        key = tl.load(stored_key, mask=k < dim, other=0.0)
-        value = tl.load(stored_value, mask=k < dim, other=0.0)
+        key, key_scale = load_slot(kv, key_plane, slot, num_slots, dim, block_dim)
+        value, value_scale = load_slot(kv, value_plane, slot, num_slots, dim, block_dim)
     # The last share is the shortest, so it also takes the token itself.
     takes_own = split == tl.num_programs(1) - 1
-    peak = tl.where(takes_own, tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * scale, _NO_PEAK)
+    peak = tl.where(takes_own, tl.sum(q.to(tl.float32) * (key.to(tl.float32) * key_scale), 1) * scale, _NO_PEAK)
     total = tl.where(takes_own, 1.0, tl.zeros([block_rows], tl.float32))
-    sums = total[:, None] * value.to(tl.float32)
+    sums = total[:, None] * (value.to(tl.float32) * value_scale)
 
-    peak, total, sums = _take_in(q, keys, values, position[None, :] < stop, scale, peak, total, sums)
+    peak, total, sums = _take_in(q, block, position[None, :] < stop, scale, peak, total, sums)
     for first_key in range(start + block_keys, stop, block_keys):
         later = first_key + tl.arange(0, block_keys)
-        later_keys, later_values = load_kv(kv, pages, head, later, stop, num_slots, num_kv_heads, dim, block_dim)
-        peak, total, sums = _take_in(q, later_keys, later_values, later[None, :] < stop, scale, peak, total, sums)
+        later_block = load_kv(kv, pages, head, later, stop, num_slots, num_kv_heads, dim, block_dim)
+        peak, total, sums = _take_in(q, later_block, later[None, :] < stop, scale, peak, total, sums)
     _store_part(parts, split * num_heads + place, live, peak, total, sums, dim)
     if stores_kv and takes_own:
-        tl.store(stored_key, key, mask=k < dim)
-        tl.store(stored_value, value, mask=k < dim)
+        store_slot(kv, key_plane, slot, key, key_scale, key_plane >= 0, num_slots, dim)
+        store_slot(kv, value_plane, slot, value, value_scale, value_plane >= 0, num_slots, dim)
 
 
 @triton.jit
@@ -214,6 +199,7 @@ def merge_kernel(
     dim: tl.constexpr,
     block_dim: tl.constexpr,
     block_parts: tl.constexpr,
+    has_int8_kv: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
     """One head of one token."""
@@ -237,5 +223,7 @@ def merge_kernel(
         new_peak = tl.maximum(peak, tl.max(logs, 0))
         shares, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
         peak, total, sums = new_peak, total * fade + tl.sum(shares, 0), sums * fade + tl.sum(means * shares[:, None], 0)
+    if has_int8_kv:
+        sums = hadamard(sums, dim)
     if start < stop:
         tl.store(out + (token * num_heads + head) * dim + k, sums / total, mask=k < dim)

@@ -37,9 +37,15 @@ class CudaBackend(Backend):
     graph_sizes: tuple[int, ...] = (1, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
     def __init__(
-        self, spec: ModelSpec, device: torch.device, dtype: torch.dtype, quantization: Quantization = "none"
+        self,
+        spec: ModelSpec,
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: Quantization = "none",
+        *,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(spec, device, dtype, quantization)
+        super().__init__(spec, device, dtype, quantization, kv_dtype=kv_dtype)
         self.recorder = Recorder()
         self.drawn = torch.zeros(self.max_logit_rows, dtype=torch.int64, device=device)
         self.logits = torch.zeros(self.max_logit_rows, spec.vocab_size, dtype=torch.float32, device=device)

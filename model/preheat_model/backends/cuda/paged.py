@@ -38,6 +38,7 @@ def kind_of(spec: AttentionSpec) -> AttentionSpec:
 class PagedAttention:
     def __init__(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> None:
         self.spec = spec
+        self.dtype = dtype
         self._block_dim = max(16, triton.next_power_of_2(spec.head_dim))
         scale = math.log2(math.e) * spec.score_scale
         self._constants = (scale, spec.window, spec.num_kv_heads, spec.group_size, spec.head_dim, self._block_dim)
@@ -89,7 +90,7 @@ class PagedAttention:
                     *self._constants, rows, self._block_keys,
                     num_warps=num_warps, num_stages=self._count_stages(rows, self._block_keys, most_stages),
                 )  # fmt: skip
-        return self._merge(plan.part_ends, inputs.lists, sinks, out)
+        return self._merge(plan.part_ends, inputs.lists, sinks, kv, out)
 
     def rotate_and_attend_one(
         self, qkv: Tensor, attention: Attention, rotations: Rotations, kv: Tensor, inputs: Inputs
@@ -102,14 +103,14 @@ class PagedAttention:
             num_warps=min(self._num_warps, 8), num_stages=self._count_stages(self._small_rows, block_keys, 3),
         )  # fmt: skip
         out = qkv.new_empty(1, self.spec.query_width)
-        return self._merge(self._split_ends, self._every_split, attention.sinks, out)
+        return self._merge(self._split_ends, self._every_split, attention.sinks, kv, out)
 
-    def _merge(self, part_ends: Tensor, lists: Tensor, sinks: Tensor | None, out: Tensor) -> Tensor:
+    def _merge(self, part_ends: Tensor, lists: Tensor, sinks: Tensor | None, kv: Tensor, out: Tensor) -> Tensor:
         if num_merged := len(part_ends) - 1:
             gpu.launch(
                 merge_kernel, (self.spec.num_heads, num_merged),
                 self._parts, part_ends, lists, sinks, out, self.spec.num_heads, self.spec.head_dim, self._block_dim,
-                _MERGED_PARTS, num_warps=self._num_warps, num_stages=1,
+                _MERGED_PARTS, kv.dtype == torch.int8, num_warps=self._num_warps, num_stages=1,
             )  # fmt: skip
         return out
 

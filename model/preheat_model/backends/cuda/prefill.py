@@ -16,17 +16,19 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from preheat_model.backends.cuda.attention import load_kv
+from preheat_model.backends import kv_int8
 from preheat_model.backends.cuda.inputs import Layout, Shape
+from preheat_model.backends.cuda.kv import change_basis, load_kv
 from preheat_model.backends.cuda.paged import PagedAttention
 from preheat_model.backends.cuda.planning import plan_attention
-from preheat_model.batch import Batch, Chunk, pages_for
+from preheat_model.batch import PAGE_SIZE, Batch, Chunk, pages_for
 from preheat_model.errors import first_line
-from preheat_model.spec import AttentionSpec
+from preheat_model.spec import AttentionSpec, kv_head_bytes
 
 logger = logging.getLogger(__name__)
 
 _GATHERED_KEYS = 32
+_SLOTS_AT_ONCE = 1024
 _MAX_HEAD_DIM = 256
 _MAX_DISAGREEMENT = 0.02  # bfloat16 alone gives about 0.003
 
@@ -54,8 +56,13 @@ def _gather_kernel(
     block_dim: tl.constexpr,
     block_keys: tl.constexpr,
 ) -> None:
+    """Keys stay in the stored basis, which is that of the queries. Values leave it."""
     head, row = tl.program_id(0), tl.program_id(1) * block_keys + tl.arange(0, block_keys)
-    keys, values = load_kv(kv, lists + pages, head, start + row, stop, num_slots, num_kv_heads, dim, block_dim)
+    block = load_kv(kv, lists + pages, head, start + row, stop, num_slots, num_kv_heads, dim, block_dim)
+    keys, values, key_scales, value_scales = block
+    if kv.dtype.element_ty == tl.int8:
+        keys = keys.to(tl.float32) * key_scales[:, None]
+        values = change_basis(values.to(tl.float32) * value_scales[:, None], kv, dim)
     k = tl.arange(0, block_dim)[None, :]
     at = out + (row * num_kv_heads + head)[:, None] * dim + k
     tl.store(at, keys, mask=k < dim)
@@ -105,13 +112,13 @@ class DenseAttention:
         count, offset = len(run.tokens), run.position % self._block
         rows, base = slice(run.tokens.start, run.tokens.stop), run.position - offset
         queries, out = (each[rows].view(count, self._spec.num_heads, -1) for each in (queries, out))
-        own = self._gather(kv, lists, run.pages, range(base, run.position + count), run.square)
+        own = self._gather(out.dtype, kv, lists, run.pages, range(base, run.position + count), run.square)
         means, lse = self.fused_attention(_padded(queries, offset, run.square), *own, is_causal=True)
         out.copy_(means[offset : offset + count])
         lse = lse[offset : offset + count]
         strips = list(zip(*(each.split(self._strip) for each in (queries, out, lse)), strict=True))
         for start in range(0, base, self._block):
-            earlier = self._gather(kv, lists, run.pages, range(start, start + self._block), self._block)
+            earlier = self._gather(out.dtype, kv, lists, run.pages, range(start, start + self._block), self._block)
             for strip, merged, merged_lse in strips:
                 means, part_lse = self.fused_attention(_padded(strip, 0, self._strip), *earlier, is_causal=False)
                 means, part_lse = means[: len(strip)], part_lse[: len(strip)]
@@ -121,7 +128,7 @@ class DenseAttention:
             out *= (lse - sinks).sigmoid_()[..., None]
 
     def measure(self, paged: PagedAttention, like: Tensor, max_context: int) -> None:
-        """Plan each shape, and time it against the paged kernel, on random values of the type of `like`.
+        """Plan each shape, and time it against the paged kernel, on random KV of the type of `like`.
 
         If cuDNN does not take this model's heads on this GPU, or gives other results, it is never used.
         """
@@ -130,8 +137,10 @@ class DenseAttention:
         spec = self._spec
         squares = [size for size in self.squares if size < max_context + self._strip]
         start, count = self._block * (max_context > self._block), squares[-1]
-        queries = like.new_empty(count, spec.num_heads * spec.head_dim).normal_()
-        kv = like.new_empty(2, spec.num_kv_heads, start + count, spec.head_dim).normal_()
+        queries = like.new_empty(count, spec.num_heads * spec.head_dim, dtype=paged.dtype).normal_()
+        kv = queries.new_empty(2, spec.num_kv_heads, start + count, spec.head_dim).normal_()
+        if like.dtype == torch.int8:
+            kv = _as_int8(kv)
         batch = Batch.of([Chunk(start, start + count, range(pages_for(start + count)))])
         plan, out = plan_attention(batch, paged.tile_sizes), torch.empty_like(queries)
         layout = Layout(Shape.of(batch, [plan]))
@@ -177,15 +186,26 @@ class DenseAttention:
         marks[-1].synchronize()
         return float(min(before.elapsed_time(after) for before, after in pairwise(marks))) / 1000
 
-    def _gather(self, kv: Tensor, lists: Tensor, pages: int, positions: range, length: int) -> Tensor:
+    def _gather(
+        self, dtype: torch.dtype, kv: Tensor, lists: Tensor, pages: int, positions: range, length: int
+    ) -> Tensor:
         """[2, length, kv heads, dim], padded with zeros."""
         kv_heads, dim = self._spec.num_kv_heads, self._spec.head_dim
-        out = kv.new_empty(2, length, kv_heads, dim)
+        out = kv.new_empty(2, length, kv_heads, dim, dtype=dtype)
         _gather_kernel[kv_heads, length // _GATHERED_KEYS](
             kv, lists, out, pages, positions.start, positions.stop, length, kv.shape[2],
             kv_heads, dim, triton.next_power_of_2(dim), _GATHERED_KEYS,
         )  # fmt: skip
         return out
+
+
+def _as_int8(kv: Tensor) -> Tensor:
+    _, num_kv_heads, num_slots, dim = kv.shape
+    pages = kv.new_empty(2, num_kv_heads, pages_for(num_slots), PAGE_SIZE, kv_head_bytes(dim, 1), dtype=torch.int8)
+    # The copies in float32 are kept small, since the peak of this memory is withheld from the pool.
+    for slots in torch.arange(num_slots, device=kv.device).split(_SLOTS_AT_ONCE):
+        kv_int8.store(pages, slots, kv[:, :, slots])
+    return pages.flatten(2, 3)
 
 
 def _padded(rows: Tensor, offset: int, length: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The heads' norms, RoPE, and the writing of KV. One layer's KV is [2, kv heads, slots, dim]."""
+"""The heads' norms, RoPE, and the writing of KV."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,7 @@ from torch import Tensor
 from preheat_model.backends.cuda import gpu
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.inputs import Inputs
+from preheat_model.backends.cuda.kv import change_basis, encode, store_slot
 from preheat_model.backends.operands import Attention
 from preheat_model.rope import Rotations
 
@@ -101,8 +102,11 @@ def _rotate_kernel(
         stored = live & (k < dim)
         key = load_turned(qkv + (num_heads + kv_head) * dim, live, key_own, key_crossed, eps, is_normed, dim)
         value = load_values(qkv + (num_heads + num_kv_heads + kv_head) * dim, stored, value_norm, eps, dim)
-        tl.store(kv + (kv_head.to(tl.int64) * num_slots + slot) * dim + k, key, mask=stored)
-        tl.store(kv + ((num_kv_heads + kv_head).to(tl.int64) * num_slots + slot) * dim + k, value, mask=stored)
+        key, key_scales = encode(key, kv, dim)
+        value, value_scales = encode(value, kv, dim)
+        store_slot(kv, kv_head, slot, key, key_scales, live, num_slots, dim)
+        store_slot(kv, num_kv_heads + kv_head, slot, value, value_scales, live, num_slots, dim)
+    query = change_basis(query, kv, dim)
     tl.store(queries + (token * num_heads + head) * dim + k, query, mask=(head < num_heads) & (k < dim))
 
 
