@@ -8,8 +8,9 @@ from preheat.engine.loading import backend_for, require_room_for_weights
 from preheat_model.errors import LoadError
 
 if __name__ == "__main__":
+    config = pickle.load(sys.stdin.buffer)
     try:
-        require_room_for_weights(backend_for(pickle.load(sys.stdin.buffer)))
+        require_room_for_weights(config, backend_for(config))
     except LoadError as error:
         print(error)
         sys.exit(REFUSED)

@@ -18,6 +18,7 @@ from preheat.engine.heartbeat import watching_progress
 from preheat.engine.messages import Deadline, Ready, Starting, WorkerConfig
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Limits, Scheduler
+from preheat_model import host
 from preheat_model.backends.base import Backend
 from preheat_model.backends.choose import choose_backend, host_threads
 from preheat_model.batch import PAGE_SIZE
@@ -29,6 +30,7 @@ from preheat_model.errors import MismatchError
 from preheat_model.fingerprint import fingerprint
 from preheat_model.sampling.grammar import GrammarCompiler
 from preheat_model.weights.base import Weights
+from preheat_model.weights.int4 import Int4Weights, int4_bytes
 from preheat_model.weights.random import RandomWeights
 from preheat_model.weights.stored import StoredWeights
 
@@ -42,10 +44,8 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
     tell(Starting(backend.path, backend.uses_dependent_launch, backend.describe_stack(), backend.obstacles))
     bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
     require_usable_sizes(config.cache, bytes_per_token * PAGE_SIZE)
-    weights: Weights = (
-        RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint, model)
-    )
-    weight_bytes = require_room_for_weights(backend)
+    weight_bytes = require_room_for_weights(config, backend)
+    weights = weights_for(config, backend)
     with ThreadPoolExecutor(1) as background:
         weights_digest = background.submit(weights.digest)
         grammars = background.submit(GrammarCompiler, config.checkpoint, model.vocab_size)
@@ -96,13 +96,24 @@ def backend_for(config: WorkerConfig) -> Backend:
         threads=config.threads,
         plain_torch=config.plain_torch,
         dependent_launch=config.dependent_launch,
-        quantize=config.quantize,
+        quantize="int8" if config.quantize == "int8" else None,  # The back ends get int4 as a stored format.
     )
 
 
-def require_room_for_weights(backend: Backend) -> int:
+def weights_for(config: WorkerConfig, backend: Backend) -> Weights:
+    weights: Weights = (
+        RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint, config.model)
+    )
+    if config.quantize == "int4":
+        return Int4Weights(weights, config.model, backend.device, config.threads or host.usable_cores())
+    return weights
+
+
+def require_room_for_weights(config: WorkerConfig, backend: Backend) -> int:
     """Refuse weights that do not fit, and return their size in bytes."""
     weight_bytes = int(backend.spec.num_parameters * backend.bytes_per_weight)
+    if config.quantize == "int4":
+        weight_bytes = int4_bytes(backend.spec)
     require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for the model's weights")
     return weight_bytes
 

@@ -60,7 +60,7 @@ class WorkerConfig:
     always_checks: bool = False
     """Whether to compare with plain torch even if an earlier start has passed."""
     random_weights: bool = False
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
     speculates: bool = True
     cache: CacheConfig = field(default_factory=CacheConfig)
 

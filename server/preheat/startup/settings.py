@@ -95,7 +95,9 @@ class Settings(BaseSettings):
 
     device: str = Field("auto", description="auto, cpu, cuda, cuda:1, mps, or another torch device.")
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads. By default, one for each usable core.")
-    quantize: Literal["int8"] | None = Field(None, description="int8 rounds the weights at load, for speed and memory.")
+    quantize: Literal["int8", "int4"] | None = Field(
+        None, description="Rounds the weights at load, for speed and memory. Smaller stored ones stay as they are."
+    )
     cache_device: Size | None = Field(None, description="The size of the KV cache on the device, such as 4GiB.")
     cache_ram: Size | None = Field(None, description="The size of the cache in main memory, under a GPU.")
     cache_disk: Size | None = Field(None, description="The size of the cache in the data folder. 0 turns it off.")
