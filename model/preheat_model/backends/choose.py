@@ -27,20 +27,22 @@ def choose_backend(
     plain_torch: bool = False,
     dependent_launch: bool = True,
     quantize: Literal["int8"] | None = None,
+    quantize_kv: Literal["int8"] | None = None,
 ) -> Backend:
     """The fastest that is allowed and can run here. Its `obstacles` say what stood in the way of a faster one."""
     device, device_problem = find_device(device_name)
     quantization: Quantization = quantize or "none"
+    kv_dtype = torch.int8 if quantize_kv else None
     threads = threads or host.usable_cores()
     torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-    backend: Backend = TorchBackend(spec, device, _plain_dtype(device), quantization)
+    backend: Backend = TorchBackend(spec, device, _plain_dtype(device), quantization, kv_dtype=kv_dtype)
     try:
         if device.type == "cuda" and not plain_torch:
-            backend = _cuda_backend(spec, device, quantization, dependent_launch)
+            backend = _cuda_backend(spec, device, quantization, kv_dtype, dependent_launch)
         elif device.type == "cpu" and not plain_torch:
-            backend = _cpu_backend(spec, threads, quantization)
+            backend = _cpu_backend(spec, threads, quantization, kv_dtype)
     except _NoKernelsError as obstacle:
         backend.obstacles.append(str(obstacle))
     if device_problem:
@@ -72,7 +74,13 @@ def _predates_ampere(device: torch.device) -> bool:
 # The tuned back ends are imported only when chosen: each brings a compiler with it.
 
 
-def _cuda_backend(spec: ModelSpec, device: torch.device, quantization: Quantization, dependent_launch: bool) -> Backend:
+def _cuda_backend(
+    spec: ModelSpec,
+    device: torch.device,
+    quantization: Quantization,
+    kv_dtype: torch.dtype | None,
+    dependent_launch: bool,
+) -> Backend:
     if torch.version.hip:
         raise _NoKernelsError("the CUDA kernels need an NVIDIA GPU")
     if _predates_ampere(device):
@@ -87,15 +95,15 @@ def _cuda_backend(spec: ModelSpec, device: torch.device, quantization: Quantizat
         raise _NoKernelsError(obstacle)
     launch_obstacle = gpu.dependent_launch_obstacle() if dependent_launch else None
     gpu.allow_dependent_launch(dependent_launch and not launch_obstacle)
-    backend = CudaBackend(spec, device, torch.bfloat16, quantization)
+    backend = CudaBackend(spec, device, torch.bfloat16, quantization, kv_dtype=kv_dtype)
     if launch_obstacle:
         backend.obstacles.append(launch_obstacle)
     return backend
 
 
-def _cpu_backend(spec: ModelSpec, threads: int, quantization: Quantization) -> Backend:
+def _cpu_backend(spec: ModelSpec, threads: int, quantization: Quantization, kv_dtype: torch.dtype | None) -> Backend:
     from preheat_model.backends.cpu.backend import CpuBackend
 
     if obstacle := CpuBackend.obstacle(spec):
         raise _NoKernelsError(obstacle)
-    return CpuBackend(spec, threads, quantization)
+    return CpuBackend(spec, threads, quantization, kv_dtype=kv_dtype)

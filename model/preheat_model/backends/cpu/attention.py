@@ -1,17 +1,24 @@
-"""Paged attention over float16 KV.
+"""Paged attention over KV in the layouts of `kv`.
 
 A query attends to each block of 128 absolute positions by itself, and the blocks' results are merged in
 order. Prefill, decode, a context split among threads and a shared prefix thus do the same arithmetic.
 
-Both halves of a page are panels for `tiles`. Keys are [dim, 16 tokens]; values are [dim / 16, 16 tokens, 16].
 A result is `dim` weighted sums, then the highest score and the total weight, padded to a whole vector.
 """
 
 import numpy as np
 
 from preheat_model.backends.cpu.compiling import inline, kernel
+from preheat_model.backends.cpu.kv import hadamard, kv_planes, line_words, page_words, scales_of
 from preheat_model.backends.cpu.program import Instruction, Model, Step, Tile, tile_of
-from preheat_model.backends.cpu.tiles import MAX_ROWS, panels_at_once, times_float16, times_paged
+from preheat_model.backends.cpu.tiles import (
+    MAX_ROWS,
+    panels_at_once,
+    times_codes,
+    times_float16,
+    times_paged_codes,
+    times_paged_float16,
+)
 from preheat_model.backends.cpu.vectors import (
     LANES,
     LOG2_E,
@@ -19,7 +26,6 @@ from preheat_model.backends.cpu.vectors import (
     exp2,
     floats,
     fma,
-    halves,
     int32s,
     int64s,
     keep_first,
@@ -44,13 +50,6 @@ def result_size(head_dim: int) -> int:
 
 def scratch_size(head_dim: int) -> int:
     return MAX_ROWS * BLOCK + 2 * TILE_ROWS * result_size(head_dim)
-
-
-@inline
-def kv_planes(op: Instruction, model: Model, head: int) -> tuple[Pointer, Pointer]:
-    """Where one KV head's pages of keys and of values begin."""
-    plane = model.num_pages * PAGE_SIZE * op.head_dim
-    return halves(op.kv) + head * plane, halves(op.kv) + (op.num_kv_heads + head) * plane
 
 
 @inline
@@ -124,7 +123,9 @@ def _attend_block(
 ) -> None:
     dim = op.head_dim
     group = op.group_size
-    page_size = PAGE_SIZE * dim
+    page_size = page_words(op)
+    line = line_words(op)
+    pace = -(-page_size // dim)  # Prefetching so many words for each line covers a page's scales too.
     stride = dim + LANES
     keys, values = kv_planes(op, model, head)
     pages = int32s(tile.pages) + block * (BLOCK // PAGE_SIZE)
@@ -143,7 +144,12 @@ def _attend_block(
             gap = (pages[index + count - 1] - pages[index]) * page_size
             inputs = queries + row * dim
             target = scores + index * PAGE_SIZE
-            times_float16(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, LANES)
+            if op.has_int8_kv:
+                times_codes(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, pace)
+            else:
+                times_float16(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, pace)
+        if op.has_int8_kv:
+            _apply_scales(op, scores, rows, keys, pages, num_pages)
         for member in range(rows):
             visible = min(position + (row + member) // group + 1, BLOCK)
             hidden = 0
@@ -151,15 +157,34 @@ def _attend_block(
                 own_position = int64s(step.query_positions)[tile.query + (row + member) // group]
                 hidden = min(own_position + 1 - op.window - block * BLOCK, BLOCK)
             _weigh(scores + member * BLOCK, hidden, visible, length, results + ((row + member) * stride + dim))
+        if op.has_int8_kv:
+            _apply_scales(op, scores, rows, values, pages, num_pages)
         ahead = keys + (pages[num_pages - 1] + 1) * page_size  # Pages mostly follow one another.
         for k in range(0, dim, width * LANES):
             count = min(width, (dim - k) // LANES)
-            panel = values + k * PAGE_SIZE
+            panel = values + k * line
             target = results + (row * stride + k)
-            times_paged(
-                rows, count, length, scores, BLOCK, panel, PAGE_SIZE * LANES, target, stride,
-                ahead + k * BLOCK, width * LANES, pages, page_size,
-            )  # fmt: skip
+            next_keys = ahead + k // LANES * BLOCK * pace
+            if op.has_int8_kv:
+                times_paged_codes(
+                    rows, count, length, scores, BLOCK, panel, PAGE_SIZE * line, target, stride,
+                    next_keys, width * pace, pages, page_size,
+                )  # fmt: skip
+            else:
+                times_paged_float16(
+                    rows, count, length, scores, BLOCK, panel, PAGE_SIZE * line, target, stride,
+                    next_keys, width * pace, pages, page_size,
+                )  # fmt: skip
+
+
+@inline
+def _apply_scales(op: Instruction, scores: Pointer, rows: int, plane: Pointer, pages: Pointer, num_pages: int) -> None:
+    """The scales of int8 go on the scores and the weights, which are far fewer than the codes."""
+    for index in range(num_pages):
+        scales = load(scales_of(plane + pages[index] * page_words(op), op.head_dim))
+        for row in range(rows):
+            at = scores + (row * BLOCK + index * PAGE_SIZE)
+            store(at, load(at) * scales)
 
 
 @inline
@@ -210,3 +235,5 @@ def _write_output(op: Instruction, tile: Tile, head: int, merged: Pointer) -> No
             total = total + exp2(splat(min(sink - result[dim], 126)))
         for k in range(0, dim, LANES):
             store(target + k, load(result + k) / total)
+        if op.has_int8_kv:
+            hadamard(target, dim)

@@ -29,7 +29,7 @@ _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neo
 
 class _PanelPool(KvPool):
     def _blank(self, page: Tensor, first: int) -> None:
-        page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # See `attention` for the layouts.
+        page[:, 0].view(*page.shape[:3:2], -1, PAGE_SIZE)[..., first:] = 0  # See `kv` for the layouts.
         page[:, 1].view(*page.shape[:3:2], -1, PAGE_SIZE, LANES)[..., first:, :] = 0
 
 
@@ -37,8 +37,15 @@ class CpuBackend(RecordingBackend):
     name = "cpu"
     pool_type = _PanelPool
 
-    def __init__(self, spec: ModelSpec, num_threads: int, quantization: Quantization = "none") -> None:
-        super().__init__(spec, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=torch.float16)
+    def __init__(
+        self,
+        spec: ModelSpec,
+        num_threads: int,
+        quantization: Quantization = "none",
+        *,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(spec, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=kv_dtype or torch.float16)
         torch.set_num_threads(1)  # Torch's own threads would spin on the kernels' cores, and wait for a busy one.
         self._num_threads = num_threads
         self._arena = Arena()
@@ -66,7 +73,9 @@ class CpuBackend(RecordingBackend):
 
     @property
     def rounding(self) -> float:
-        """With int8 weights, a projection's inputs are rounded too."""
+        """With int8 weights, a projection's inputs are rounded too, though far more finely than int8 KV."""
+        if self.has_int8_kv:
+            return super().rounding
         return super().rounding * (4 if self.quantization == "int8" else 1)
 
     @property

@@ -11,8 +11,8 @@ from llvmlite import binding
 from numba.core import event
 from tqdm import tqdm
 
-from preheat_model import batch, host
-from preheat_model.backends import quantization
+from preheat_model import batch, host, spec
+from preheat_model.backends import kv_int8, quantization
 
 TRIPLE = binding.get_process_triple()
 CPU_NAME = numba.config.CPU_NAME or binding.get_host_cpu_name()
@@ -48,7 +48,8 @@ def has_arm_dot_products() -> bool:
 
 def _kernel_folder() -> Path:
     """Numba notices changes only in a function's own file, so the folder is named after all the sources."""
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__), Path(quantization.__file__)]
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources += (Path(str(module.__file__)) for module in (batch, kv_int8, quantization, spec))
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
     return host.cache_folder() / "kernels" / digest.hexdigest()[:16]
 

@@ -50,6 +50,7 @@ class RecordingBackend(Backend):
         rotations = self.rotations_of(spec)
         heads: dict[str, Operand] = {
             "kv": self.pool.layers[attention.kv_layer],
+            "has_int8_kv": self.has_int8_kv,
             "num_kv_heads": spec.num_kv_heads,
             "group_size": spec.group_size,
             "head_dim": spec.head_dim,

@@ -45,7 +45,7 @@ INSTRUCTION = _record(
     # A matrix (see `packing` and `int8`), or a norm's weights. Experts have a record each, at `matrices`.
     "weights bias scales plane_stride is_int8 matrices size rows_per_token other other_width "
     # Attention. A layer that stores no KV has no rotations for its keys.
-    "kv num_kv_heads group_size head_dim window sinks query_norm key_norm value_norm "
+    "kv has_int8_kv num_kv_heads group_size head_dim window sinks query_norm key_norm value_norm "
     "query_rotations key_rotations rotation_stride "
     # Routing: see `experts`.
     "groups num_experts num_chosen renormalises is_sigmoid_alone",

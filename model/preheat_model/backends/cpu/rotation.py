@@ -1,18 +1,12 @@
-"""The heads' norms, RoPE, and the writing of KV in the layouts of `attention`."""
+"""The heads' norms, RoPE, and the writing of KV."""
 
 from numba import float32
 
-from preheat_model.backends.cpu.attention import kv_planes
 from preheat_model.backends.cpu.compiling import inline, kernel
 from preheat_model.backends.cpu.dense import rms_norm
+from preheat_model.backends.cpu.kv import hadamard, store_token
 from preheat_model.backends.cpu.program import Instruction, Model, Step
-from preheat_model.backends.cpu.vectors import LANES, Pointer, floats, int64s, to_float16
-from preheat_model.batch import PAGE_SIZE
-
-# These are bit patterns of float16.
-_MAGNITUDE = 0x7FFF
-_INFINITY = 0x7C00
-_NAN = 0x7E00
+from preheat_model.backends.cpu.vectors import Pointer, floats, int64s
 
 
 @inline
@@ -29,13 +23,6 @@ def _rotate(op: Instruction, source: Pointer, norm: int, rotation: Pointer, targ
         target[half + k] = (high * cos + low * sin) * scale
 
 
-@inline
-def _narrow(value: float) -> int:
-    """An overflow becomes NaN, which reaches the logits. An infinite key could merely get a weight of zero."""
-    bits = to_float16(value)
-    return int(_NAN if bits & _MAGNITUDE == _INFINITY else bits)
-
-
 @kernel
 def rotate_and_store(op: Instruction, model: Model, step: Step, task: int, scratch: Pointer) -> None:
     """One token and one KV head. Queries come out as [kv heads, query rows, group, dim], scaled for exp2."""
@@ -49,6 +36,8 @@ def rotate_and_store(op: Instruction, model: Model, step: Step, task: int, scrat
         source = qkv + (head * group + member) * dim
         target = floats(op.target) + (query * group + member) * dim
         _rotate(op, source, op.query_norm, floats(op.query_rotations) + table_offset, target, float32(op.factor))
+        if op.has_int8_kv:
+            hadamard(target, dim)
     if not op.key_rotations:
         return
 
@@ -57,12 +46,4 @@ def rotate_and_store(op: Instruction, model: Model, step: Step, task: int, scrat
     value = key + op.num_kv_heads * dim
     if op.value_norm:
         rms_norm(value, floats(op.value_norm), value, dim, op.eps)
-    page, offset = divmod(int64s(step.slots)[token], PAGE_SIZE)
-    keys, values = kv_planes(op, model, head)
-    keys = keys + (page * PAGE_SIZE * dim + offset)
-    values = values + (page * PAGE_SIZE * dim + offset * LANES)
-    for k in range(dim):
-        keys[k * PAGE_SIZE] = _narrow(scratch[k])
-    for k in range(0, dim, LANES):
-        for lane in range(LANES):
-            values[k * PAGE_SIZE + lane] = to_float16(value[k + lane])
+    store_token(op, model, head, int64s(step.slots)[token], scratch, value)

@@ -20,6 +20,7 @@ from preheat_model.batch import PAGE_SIZE
 # What fits in registers: 32 vectors with AVX-512, and 8 with AVX2 or NEON.
 MAX_SUMS, MAX_ROWS, MAX_PACKED_ROWS = (24, 12, 8) if "+avx512f" in CPU_FEATURES else (4, 6, 6)
 PREFETCH_LINES = 128
+_CODES = ir.VectorType(vectors.I8, LANES)
 
 
 @inline
@@ -77,10 +78,10 @@ class _Tile:
                 vectors.emit_fma(builder, columns, vectors.emit_splat(builder, factor), builder.load(total)), total
             )
 
-    def add_line(self, k: Value, line: Value, widen: _Widen) -> None:
+    def add_line(self, k: Value, line: Value, widen: _Widen, kind: ir.VectorType) -> None:
         self.prefetch(k)
         for panel in self.panels:
-            bits = vectors.emit_load(self.builder, self.at(line, (panel, self.operands.panel_stride)), SHORTS)
+            bits = vectors.emit_load(self.builder, self.at(line, (panel, self.operands.panel_stride)), kind)
             self.add(k, panel, widen(bits))
 
     def write(self) -> None:
@@ -104,35 +105,51 @@ def _each_shape(builder: ir.IRBuilder, operands: _Operands, max_rows: int) -> It
         tile.write()
 
 
-def _plain_product(widener: Callable[[ir.IRBuilder], _Widen]) -> Any:
+def _int8_widener(builder: ir.IRBuilder) -> _Widen:
+    return lambda codes: builder.sitofp(codes, FLOATS)
+
+
+def _count_words(kind: ir.VectorType) -> int:
+    return int(kind.count * kind.element.width // 16)
+
+
+def _plain_product(widener: Callable[[ir.IRBuilder], _Widen], kind: ir.VectorType = SHORTS) -> Any:
+    """`kind` is the type of a line. Whatever it is, a panel's pointers and strides count 16-bit words."""
+
     def emit(builder: ir.IRBuilder, *values: Value) -> None:
         operands = _Operands(*values)
         widen = widener(builder)
         for tile in _each_shape(builder, operands, MAX_ROWS):
             with cgutils.for_range(builder, operands.depth) as k:
-                tile.add_line(k.index, tile.at(operands.panel, (k.index, LANES)), widen)
+                tile.add_line(k.index, tile.at(operands.panel, (k.index, _count_words(kind))), widen, kind)
 
     return primitive(types.void(*_OPERAND_TYPES))(emit)
 
 
+def _paged_product(widener: Callable[[ir.IRBuilder], _Widen], kind: ir.VectorType) -> Any:
+    """Panels that run through pages. Two more arguments: the list of pages, and a page's stride."""
+
+    def emit(builder: ir.IRBuilder, *values: Value) -> None:
+        operands = _Operands(*values[:-2])
+        (pages, page_stride) = values[-2:]
+        for tile in _each_shape(builder, operands, MAX_ROWS):
+            with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(PAGE_SIZE)) as (first, index):
+                page = builder.sext(builder.load(builder.gep(pages, [index])), I64)
+                remaining = builder.sub(operands.depth, first)
+                # A whole page gets a loop of its own, whose length LLVM knows.
+                with builder.if_else(builder.icmp_signed(">=", remaining, I64(PAGE_SIZE))) as branches:
+                    for branch, count in zip(branches, (I64(PAGE_SIZE), remaining), strict=True):
+                        with branch, cgutils.for_range(builder, count) as k:
+                            line = tile.at(operands.panel, (page, page_stride), (k.index, _count_words(kind)))
+                            tile.add_line(builder.add(first, k.index), line, widener(builder), kind)
+
+    return primitive(types.void(*_OPERAND_TYPES, types.CPointer(types.int32), _INDEX))(emit)
+
+
 times_float16, times_bfloat16 = map(_plain_product, (vectors.float16_widener, vectors.bfloat16_widener))
-
-
-@primitive(types.void(*_OPERAND_TYPES, types.CPointer(types.int32), _INDEX))
-def times_paged(builder: ir.IRBuilder, *values: Value) -> None:
-    """Panels of float16 that run through pages. Two more arguments: the list of pages, and a page's stride."""
-    operands = _Operands(*values[:-2])
-    (pages, page_stride) = values[-2:]
-    for tile in _each_shape(builder, operands, MAX_ROWS):
-        with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(PAGE_SIZE)) as (first, index):
-            page = builder.sext(builder.load(builder.gep(pages, [index])), I64)
-            remaining = builder.sub(operands.depth, first)
-            # A whole page gets a loop of its own, whose length LLVM knows.
-            with builder.if_else(builder.icmp_signed(">=", remaining, I64(PAGE_SIZE))) as branches:
-                for branch, count in zip(branches, (I64(PAGE_SIZE), remaining), strict=True):
-                    with branch, cgutils.for_range(builder, count) as k:
-                        line = tile.at(operands.panel, (page, page_stride), (k.index, LANES))
-                        tile.add_line(builder.add(first, k.index), line, vectors.float16_widener(builder))
+times_codes = _plain_product(_int8_widener, _CODES)
+times_paged_float16 = _paged_product(vectors.float16_widener, SHORTS)
+times_paged_codes = _paged_product(_int8_widener, _CODES)
 
 
 def _packed_product(*, keeps_copy: bool) -> Any:
