@@ -1,4 +1,4 @@
-"""A model's files, in a folder or fetched from the Hugging Face hub."""
+"""A model's files: in a folder, in GGUF files, or fetched from the Hugging Face hub."""
 
 import json
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 
 from preheat_model.errors import LoadError, first_line
 from preheat_model.families.registry import read_spec
+from preheat_model.gguf import names
 from preheat_model.hub import HubRepository
 
 
@@ -24,23 +25,34 @@ class Checkpoint:
         with_weights: bool = True,
         before_download: Callable[["Checkpoint"], None] = lambda _: None,
     ) -> "Checkpoint":
-        """Open the folder `model`, or else download the hub repository of that name.
+        """Open the folder or GGUF file `model`, or else download it from the hub. `name:Q4_K_M` picks a GGUF model.
 
         `before_download` gets its small files, and may refuse it before gigabytes of weights are fetched.
         """
-        repository = HubRepository(model, revision)
-        checkpoint = cls(_locate(repository, with_weights=False))
-        read_spec(checkpoint.read_json("config.json"))
+        location = _Location(model, revision)
+        checkpoint = location.open(with_weights=False)
+        checkpoint.require_supported()
         if not with_weights:
             return checkpoint
-        if not any(checkpoint.folder.glob("model*.safetensors")):
+        if not checkpoint.has_weights:
             before_download(checkpoint)
-        return cls(_locate(repository, with_weights=True))
+        whole = location.open(with_weights=True)
+        if whole == checkpoint:
+            return checkpoint
+        whole.require_supported()
+        return whole
 
     @classmethod
     def fetch_any(cls, model: str, *, revision: str | None = None, with_weights: bool = False) -> "Checkpoint":
         """Like `fetch`, but it also opens a checkpoint that cannot be served."""
-        return cls(_locate(HubRepository(model, revision), with_weights=with_weights))
+        return _Location(model, revision).open(with_weights=with_weights)
+
+    @property
+    def has_weights(self) -> bool:
+        return any(self.folder.glob("model*.safetensors"))
+
+    def require_supported(self) -> None:
+        read_spec(self.read_json("config.json"))
 
     def read_text(self, name: str) -> str:
         try:
@@ -78,11 +90,42 @@ class Checkpoint:
         return frozenset(token_id for ids in lists for token_id in ids)
 
 
-def _locate(repository: HubRepository, *, with_weights: bool) -> Path:
-    """A folder of the repository's name outranks the hub."""
-    folder = Path(repository.name).expanduser()
-    if folder.is_dir():
-        return folder.resolve()
-    if folder.is_absolute() or folder.exists() or repository.name.startswith("."):
-        raise LoadError(f"Cannot load {repository.name}: there is no such folder.")
-    return repository.download(with_weights=with_weights)
+class _Location:
+    """What a user's name for a model stands for. A file or a folder of that name outranks the hub."""
+
+    def __init__(self, model: str, revision: str | None) -> None:
+        self._name, self._tag = names.split_tag(model)
+        self._repository = HubRepository(self._name, revision)
+
+    def open(self, *, with_weights: bool) -> Checkpoint:
+        path = Path(self._name).expanduser()
+        if path.is_dir():
+            return self._open_folder(path.resolve())
+        if path.is_file() and not self._tag:
+            return _open_gguf(path)
+        if names.is_gguf(self._name) and not self._tag:
+            raise LoadError(f"Cannot load {self._name}: there is no such file. For one on the hub, use owner/repo:TAG.")
+        if path.is_absolute() or path.exists() or self._name.startswith("."):
+            raise LoadError(f"Cannot load {self._name}: there is no such folder.")
+        if self._tag:
+            return _open_gguf(*self._repository.download_gguf(self._tag, with_weights=with_weights))
+        return Checkpoint(self._repository.download(with_weights=with_weights))
+
+    def _open_folder(self, folder: Path) -> Checkpoint:
+        checkpoint = Checkpoint(folder)
+        if self._tag:
+            files = [*folder.glob("*"), *folder.glob("*/*")]  # Large models keep each tag's parts in a folder.
+        elif checkpoint.has_weights or checkpoint.has("tokenizer.json"):
+            return checkpoint
+        else:
+            files = list(folder.glob("*"))
+        relative = [str(file.relative_to(folder)) for file in files]
+        if self._tag or names.models_among(relative):
+            return _open_gguf(folder / names.choose(relative, self._tag, self._name))
+        return checkpoint
+
+
+def _open_gguf(file: Path, is_whole: bool = True) -> Checkpoint:
+    from preheat_model.gguf.checkpoint import GgufCheckpoint  # It builds on this module.
+
+    return GgufCheckpoint(file.parent.resolve(), names.parts_of(file.name)[0], is_whole)

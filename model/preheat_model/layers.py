@@ -191,11 +191,10 @@ class Loader:
         size = spec.layer_input_size
         total = size * len(spec.layers)
         own = slice(index * size, (index + 1) * size)
-        embeddings = self.weights.read(Role("layer_input_embeddings"), spec.vocab_size, total)
         projections = self.weights.read(Role("layer_input_projections"), total, self._hidden)
         norm = self._norm(Role("layer_input_norm"), size)
         return LayerInput(
-            embedding=self._backend.load_matrix(embeddings[:, own]),
+            embedding=self._matrix(Role("layer_input_embeddings", index), spec.vocab_size, size),
             projection=self._backend.load_matrix(projections[own]),
             # The model divides by the root of the hidden size first, which a norm undoes but for its epsilon.
             norm=norm._replace(eps=norm.eps * self._hidden),

@@ -19,6 +19,8 @@ class Source(NamedTuple):
     is_stacked: bool = False
     """Whether the first dimension counts the experts."""
     change: "Callable[[Tensor], Tensor] | None" = None
+    is_side_by_side: bool = False
+    """Whether it belongs to the model, and each layer has an equal share of its columns."""
 
 
 def module(*names: str, change: "Callable[[Tensor], Tensor] | None" = None) -> Source:
@@ -53,6 +55,48 @@ LLAMA_SOURCES: Sources = {
     "down": module("mlp.down_proj"),
 }
 
+# GGUF has the same names for all architectures, with few exceptions.
+GGUF_SOURCES: Sources = {
+    "embedding": module("token_embd"),
+    "head": module("output"),
+    "final_norm": module("output_norm"),
+    "attention_norm": module("attn_norm"),
+    "qkv": [module("attn_q", "attn_k", "attn_v"), module("attn_qkv")],
+    "query": module("attn_q"),
+    "query_norm": module("attn_q_norm"),
+    "key_norm": module("attn_k_norm"),
+    "sinks": module("attn_sinks"),
+    "attention_gate": module("attn_gate"),
+    "output": module("attn_output"),
+    "attention_post_norm": module("post_attention_norm"),
+    "mlp_norm": module("ffn_norm"),
+    "gate_up": module("ffn_gate", "ffn_up"),
+    "down": module("ffn_down"),
+    "mlp_post_norm": module("post_ffw_norm"),
+    "router": module("ffn_gate_inp"),
+    "expert_gate_up": [
+        Source(("ffn_gate_exps", "ffn_up_exps"), is_stacked=True),
+        Source(("ffn_gate_up_exps",), is_stacked=True),
+    ],
+    "expert_down": Source(("ffn_down_exps",), is_stacked=True),
+}
+
+Fields = Mapping[str, Any]
+
+
+class Gguf(NamedTuple):
+    """How llama.cpp's converter stores a family, where that differs from the usual."""
+
+    architecture: str
+    fields: Callable[[Fields, Fields], Fields] = lambda keys, config: {}
+    """More fields for the config, from the file's keys less the architecture's name, and from the usual fields."""
+    sources: Sources = {}
+    unused: Sequence[str] = ()
+    interleaves_pairs: bool = False
+    """Whether the rows of queries and keys are reordered, so that those which rotate together are neighbours."""
+    controls_strip_right: bool = False
+    """Whether the tokenizer drops the white space after a control token, which a file cannot say."""
+
 
 class Family(NamedTuple):
     model_types: Sequence[str]
@@ -65,3 +109,4 @@ class Family(NamedTuple):
     """Where they differ from Llama's."""
     unused: Sequence[str] = ()
     """The starts of names in a layer that a checkpoint may have and the model does not read."""
+    gguf: Gguf | None = None

@@ -2,7 +2,7 @@
 
 import math
 
-from preheat_model.families.base import Family, centred
+from preheat_model.families.base import Family, Fields, Gguf, centred
 from preheat_model.families.config import FULL, SLIDING, Config
 from preheat_model.spec import LayerSpec, ModelSpec
 
@@ -30,6 +30,14 @@ def describe(config: Config) -> ModelSpec:
     )
 
 
+def gguf_fields(keys: Fields, config: Fields) -> Fields:
+    """A file does not hold the scores' scale. Only the 27B, with its 62 layers, has an unusual one."""
+    scalar = config["head_dim"]
+    if config["num_hidden_layers"] == 62:
+        scalar = config["hidden_size"] / config["num_attention_heads"]
+    return {"query_pre_attn_scalar": scalar, "rope_local_base_freq": keys.get("rope.freq_base_swa", 1e4)}
+
+
 # The multimodal checkpoints leave out every field that has its default.
 _DEFAULTS = {
     "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
@@ -49,5 +57,12 @@ _SOURCES = {
 }
 
 FAMILIES = [
-    Family(["gemma3_text"], ["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"], describe, _DEFAULTS, _SOURCES)
+    Family(
+        ["gemma3_text"],
+        ["Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"],
+        describe,
+        _DEFAULTS,
+        _SOURCES,
+        gguf=Gguf("gemma3", gguf_fields),
+    )
 ]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from preheat_model.families.base import ONES, Family, centred, module
+from preheat_model.families.base import ONES, Family, Fields, Gguf, centred, module
 from preheat_model.families.config import Config
 from preheat_model.spec import LayerSpec, ModelSpec
 
@@ -28,6 +28,17 @@ def describe(config: Config) -> ModelSpec:
     )
 
 
+def gguf_fields(keys: Fields, _: Fields) -> Fields:
+    """The converter makes a norm for the queries, whose weights are their factor."""
+    rotates = keys.get("attention.sliding_window_pattern")
+    return {
+        "qk_scale_factor": 1.0,
+        "output_multiplier": keys["logit_scale"],
+        "layer_rope_theta": rotates if isinstance(rotates, list) else None,
+    }
+
+
+_GGUF = Gguf("muse-glimmer", gguf_fields, interleaves_pairs=True)
 _DEFAULTS = {
     "head_dim": 128, "num_key_value_heads": 2, "sliding_window": 2048, "rms_norm_eps": 1e-5, "post_norm_eps": 1e-8,
     "qk_scale_factor": 3.87, "output_multiplier": 26**-0.5, "final_logit_softcapping": 20.0,
@@ -42,4 +53,6 @@ _SOURCES = {
     "mlp_post_norm": centred("post_feedforward_layernorm"),
 }
 
-FAMILIES = [Family(["muse_glimmer_text"], ["MuseGlimmerForConditionalGeneration"], describe, _DEFAULTS, _SOURCES)]
+FAMILIES = [
+    Family(["muse_glimmer_text"], ["MuseGlimmerForConditionalGeneration"], describe, _DEFAULTS, _SOURCES, gguf=_GGUF)
+]

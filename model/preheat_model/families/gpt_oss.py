@@ -1,6 +1,6 @@
 """gpt-oss: experts with biases, a window in every other layer, and a sink for each head."""
 
-from preheat_model.families.base import Family, module, parameter
+from preheat_model.families.base import Family, Gguf, module, parameter
 from preheat_model.families.config import Config
 from preheat_model.spec import Activation, ExpertsSpec, LayerSpec, ModelSpec
 
@@ -35,5 +35,11 @@ _SOURCES = {
     ),
     "expert_down": parameter("mlp.experts.down_proj", is_stacked=True, change=lambda stored: stored.t()),
 }
+# Its first files do not say that YaRN's bounds are left unrounded.
+_GGUF = Gguf(
+    "gpt-oss",
+    lambda _, config: {"rope_scaling": {"truncate": False} | config["rope_scaling"]},
+    {"mlp_norm": module("post_attention_norm")},
+)
 
-FAMILIES = [Family(["gpt_oss"], ["GptOssForCausalLM"], describe, _DEFAULTS, _SOURCES)]
+FAMILIES = [Family(["gpt_oss"], ["GptOssForCausalLM"], describe, _DEFAULTS, _SOURCES, gguf=_GGUF)]

@@ -1,6 +1,7 @@
 """Granite 3, dense or with experts: Llama, with four multipliers."""
 
-from preheat_model.families.base import Family, Source, Sources, module, parameter
+from preheat_model.errors import LoadError
+from preheat_model.families.base import Family, Fields, Gguf, Source, Sources, module, parameter
 from preheat_model.families.config import Config
 from preheat_model.spec import ExpertsSpec, LayerSpec, ModelSpec
 
@@ -19,6 +20,19 @@ def describe(config: Config) -> ModelSpec:
     )
 
 
+def gguf_fields(keys: Fields, config: Fields) -> Fields:
+    if keys.get("rope.scaling.finetuned") is False:  # Granite's files use this key to turn rotation off.
+        raise LoadError("This Granite model does not rotate its heads, which is not supported.")
+    return {
+        "attention_multiplier": keys.get("attention.scale", config["head_dim"] ** -0.5),
+        "embedding_multiplier": keys.get("embedding_scale"),
+        "residual_multiplier": keys.get("residual_scale"),
+        "logits_scaling": keys.get("logit_scale"),
+    }
+
+
+_GGUF = Gguf("granite", gguf_fields, interleaves_pairs=True)
+_EXPERT_GGUF = _GGUF._replace(architecture="granitemoe")
 _EXPERT_SOURCES: Sources = {
     "router": [module("block_sparse_moe.router.layer"), module("block_sparse_moe.router")],
     "expert_gate_up": [
@@ -32,6 +46,6 @@ _EXPERT_SOURCES: Sources = {
 }
 
 FAMILIES = [
-    Family(["granite"], ["GraniteForCausalLM"], describe),
-    Family(["granitemoe"], ["GraniteMoeForCausalLM"], describe, sources=_EXPERT_SOURCES),
+    Family(["granite"], ["GraniteForCausalLM"], describe, gguf=_GGUF),
+    Family(["granitemoe"], ["GraniteMoeForCausalLM"], describe, sources=_EXPERT_SOURCES, gguf=_EXPERT_GGUF),
 ]

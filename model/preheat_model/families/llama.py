@@ -1,6 +1,6 @@
 """Llama 2 and 3, and the many models in their shape, such as SmolLM2."""
 
-from preheat_model.families.base import Family
+from preheat_model.families.base import Family, Gguf
 from preheat_model.families.config import Config
 from preheat_model.spec import LayerSpec, ModelSpec
 
@@ -10,4 +10,4 @@ def describe(config: Config) -> ModelSpec:
     return config.model(lambda _: layer)
 
 
-FAMILIES = [Family(["llama"], ["LlamaForCausalLM"], describe)]
+FAMILIES = [Family(["llama"], ["LlamaForCausalLM"], describe, gguf=Gguf("llama", interleaves_pairs=True))]

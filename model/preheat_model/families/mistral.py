@@ -1,6 +1,6 @@
 """Mistral, with its window, and Ministral 3 and Devstral 2, whose queries grow with the position."""
 
-from preheat_model.families.base import Family
+from preheat_model.families.base import Family, Gguf
 from preheat_model.families.config import Config
 from preheat_model.spec import LayerSpec, ModelSpec
 
@@ -27,5 +27,6 @@ FAMILIES = [
         ["Ministral3ForCausalLM", _WRAPPER],
         describe,
         {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5},
+        gguf=Gguf("mistral3", interleaves_pairs=True),  # The earlier models are stored as Llama.
     ),
 ]

@@ -1,6 +1,6 @@
 """Qwen2, Qwen2.5 and Qwen3, and Qwen3 with experts, which includes Qwen3-Coder."""
 
-from preheat_model.families.base import Family, Sources, module, parameter
+from preheat_model.families.base import Family, Gguf, Sources, module, parameter
 from preheat_model.families.config import Config
 from preheat_model.spec import ExpertsSpec, LayerSpec, ModelSpec
 
@@ -45,9 +45,10 @@ _EXPERT_SOURCES: Sources = {
     ],
     "expert_down": [module("mlp.experts.{expert}.down_proj"), parameter("mlp.experts.down_proj", is_stacked=True)],
 }
+_EXPERT_GGUF = Gguf("qwen3moe", lambda keys, _: {"norm_topk_prob": keys.get("expert_weights_norm", True)})
 
 FAMILIES = [
-    Family(["qwen2"], ["Qwen2ForCausalLM"], describe_dense, _DEFAULTS),
-    Family(["qwen3"], ["Qwen3ForCausalLM"], describe_dense, _DEFAULTS | {"head_dim": 128}),
-    Family(["qwen3_moe"], ["Qwen3MoeForCausalLM"], describe_experts, _DEFAULTS, _EXPERT_SOURCES),
+    Family(["qwen2"], ["Qwen2ForCausalLM"], describe_dense, _DEFAULTS, gguf=Gguf("qwen2")),
+    Family(["qwen3"], ["Qwen3ForCausalLM"], describe_dense, _DEFAULTS | {"head_dim": 128}, gguf=Gguf("qwen3")),
+    Family(["qwen3_moe"], ["Qwen3MoeForCausalLM"], describe_experts, _DEFAULTS, _EXPERT_SOURCES, gguf=_EXPERT_GGUF),
 ]

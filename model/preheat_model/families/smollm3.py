@@ -1,6 +1,6 @@
 """SmolLM3: Llama, with no rotation in every fourth layer."""
 
-from preheat_model.families.base import Family
+from preheat_model.families.base import Family, Gguf
 from preheat_model.families.config import Config
 from preheat_model.spec import LayerSpec, ModelSpec
 
@@ -18,5 +18,6 @@ def describe(config: Config) -> ModelSpec:
 
 
 _DEFAULTS = {"rope_theta": 2e6, "num_key_value_heads": 4, "no_rope_layer_interval": 4, "tie_word_embeddings": True}
+_GGUF = Gguf("smollm3", lambda keys, _: {"no_rope_layers": keys.get("attention.rope_pattern")}, interleaves_pairs=True)
 
-FAMILIES = [Family(["smollm3"], ["SmolLM3ForCausalLM"], describe, _DEFAULTS)]
+FAMILIES = [Family(["smollm3"], ["SmolLM3ForCausalLM"], describe, _DEFAULTS, gguf=_GGUF)]

@@ -1,7 +1,7 @@
 """Looks into a checkpoint's embedding tables a block at a time, with no torch and without loading the model."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,14 @@ from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, first_line
 from preheat_model.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from preheat_model.gguf.checkpoint import GgufCheckpoint
+
 Floats = NDArray[np.float32]
 
 _INPUT_NAMES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 _OUTPUT_NAME = "lm_head.weight"
+_NO_TABLE = "The checkpoint has no embedding table under a name that is known."
 _BLOCK_ROWS = 2048
 _NEVER_IN_TEXT = frozenset(bytes([byte]) for byte in (0xC0, 0xC1, *range(0xF5, 0x100)))  # These never occur in UTF-8.
 _HARDLY_IN_TEXT = frozenset(bytes([byte]) for byte in (*range(1, 7), *range(14, 27)))  # These are control characters.
@@ -28,22 +32,12 @@ class Likeness(NamedTuple):
 class EmbeddingTable:
     def __init__(self, checkpoint: Checkpoint, *, for_output: bool = False) -> None:
         """A model with tied embeddings has one table for input and output, stored under either name."""
-        # It gives NumPy bfloat16. Its import is slow, so a server's start does not wait for it.
-        import ml_dtypes  # noqa: F401
+        from preheat_model.gguf.checkpoint import GgufCheckpoint  # A server's start need not wait for this import.
 
-        try:
-            files = {name: file for file in checkpoint.weight_files() for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise LoadError(f"Cannot read the model's weights: {first_line(error)}") from None
-        if for_output:
-            endings = (_OUTPUT_NAME, *_INPUT_NAMES)
+        if isinstance(checkpoint, GgufCheckpoint):
+            self.num_rows, self._rows = _gguf_table(checkpoint, for_output=for_output)
         else:
-            endings = (*_INPUT_NAMES, _OUTPUT_NAME)
-        if not (name := next((name for ending in endings for name in files if name.endswith(ending)), None)):
-            raise LoadError("The checkpoint has no embedding table under a name that is known.")
-        self._file = files[name]
-        self._name = name
-        self.num_rows: int = safe_open(self._file, "numpy").get_slice(name).get_shape()[0]
+            self.num_rows, self._rows = _safetensors_table(checkpoint, for_output=for_output)
 
     def vector(self, token_id: int) -> Floats:
         return self._rows(token_id, token_id + 1)[0]  # type: ignore[no-any-return]
@@ -79,10 +73,42 @@ class EmbeddingTable:
         starts = range(0, self.num_rows, _BLOCK_ROWS)
         return np.concatenate([compute(self._rows(start, min(start + _BLOCK_ROWS, self.num_rows))) for start in starts])
 
-    def _rows(self, start: int, stop: int) -> Floats:
+
+class _Table(NamedTuple):
+    num_rows: int
+    read_rows: Callable[[int, int], Floats]
+
+
+def _safetensors_table(checkpoint: Checkpoint, *, for_output: bool) -> _Table:
+    # It gives NumPy bfloat16. Its import is slow, so a server's start does not wait for it.
+    import ml_dtypes  # noqa: F401
+
+    try:
+        files = {name: file for file in checkpoint.weight_files() for name in safe_open(file, "numpy").keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise LoadError(f"Cannot read the model's weights: {first_line(error)}") from None
+    if for_output:
+        endings = (_OUTPUT_NAME, *_INPUT_NAMES)
+    else:
+        endings = (*_INPUT_NAMES, _OUTPUT_NAME)
+    if not (name := next((name for ending in endings for name in files if name.endswith(ending)), None)):
+        raise LoadError(_NO_TABLE)
+
+    def read_rows(start: int, stop: int) -> Floats:
         # The file is mapped again each time, so that what was read leaves our memory.
-        with safe_open(self._file, "numpy") as tensors:
-            return np.array(tensors.get_slice(self._name)[start:stop], np.float32)
+        with safe_open(files[name], "numpy") as tensors:
+            return np.array(tensors.get_slice(name)[start:stop], np.float32)
+
+    return _Table(safe_open(files[name], "numpy").get_slice(name).get_shape()[0], read_rows)
+
+
+def _gguf_table(checkpoint: "GgufCheckpoint", *, for_output: bool) -> _Table:
+    checkpoint.require_whole()
+    tensors = checkpoint.tensors
+    table = tensors.get("output.weight" if for_output and "output.weight" in tensors else "token_embd.weight")
+    if table is None:
+        raise LoadError(_NO_TABLE)
+    return _Table(table.shape[0], lambda start, stop: table.floats(slice(start, stop)))
 
 
 def _closest(similarities: Floats, count: int, left_out: Collection[int]) -> list[Likeness]:

@@ -1,7 +1,5 @@
 """Reads a checkpoint's safetensors files, under the names that its family uses."""
 
-import contextlib
-import hashlib
 from pathlib import Path
 
 import torch
@@ -12,10 +10,10 @@ from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, first_line
 from preheat_model.families.base import LLAMA_SOURCES, Source
 from preheat_model.families.registry import all_families
-from preheat_model.host import cache_folder
 from preheat_model.quantized import Weight
 from preheat_model.spec import ModelSpec
 from preheat_model.weights.base import Role
+from preheat_model.weights.digest import digest_of_files
 
 _TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 _HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
@@ -50,6 +48,8 @@ class StoredWeights:
         tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         if source.change:
             tensor = source.change(tensor)
+        if source.is_side_by_side and role.layer is not None:
+            tensor = tensor.tensor_split(len(self._spec.layers), dim=1)[role.layer]
         if tensor.shape != shape:
             raise LoadError(
                 f"{' with '.join(names)} has the shape {tuple(tensor.shape)}, but config.json implies {shape}."
@@ -67,16 +67,16 @@ class StoredWeights:
                 raise LoadError(f"The checkpoint has a tensor {name}, which its config.json gives no use for.")
 
     def digest(self) -> bytes:
-        return hashlib.sha256(b"".join(map(_file_digest, self._files))).digest()
+        return digest_of_files(self._files)
 
     def _locate(self, role: Role) -> tuple[Source, list[str]]:
         if role.name == "head":
             return Source(()), [self._head_name]
-        if role.layer is None:
+        sources = self._sources[role.name]
+        if role.layer is None or (isinstance(sources, Source) and sources.is_side_by_side):
             prefix = self._prefix
         else:
             prefix = f"{self._prefix}layers.{role.layer}."
-        sources = self._sources[role.name]
         choices = [
             (
                 source,
@@ -100,18 +100,3 @@ class StoredWeights:
         if index >= len(tensor):
             raise LoadError(f"{name} has {len(tensor)} experts, which is fewer than config.json states.")
         return tensor[index]
-
-
-def _file_digest(file: Path) -> bytes:
-    """SHA-256 of the content, remembered until the file is touched: hashing takes a second for each gigabyte."""
-    stat = file.stat()
-    identity = f"{file.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    memo = cache_folder() / "digests" / hashlib.sha256(identity.encode()).hexdigest()
-    if memo.exists() and len(digest := memo.read_bytes()) == hashlib.sha256().digest_size:
-        return digest
-    with file.open("rb") as content:
-        digest = hashlib.file_digest(content, "sha256").digest()
-    with contextlib.suppress(OSError):  # a read-only cache folder only costs time
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_bytes(digest)
-    return digest

@@ -29,6 +29,7 @@ from preheat.files import read_text_file
 from preheat.startup.settings import Settings
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.families.registry import read_spec
+from preheat_model.gguf.names import model_name
 
 logger = logging.getLogger(__name__)
 
@@ -136,9 +137,14 @@ def _config_for(checkpoint: Checkpoint, settings: Settings) -> WorkerConfig:
 
 
 def _served_model(settings: Settings, config: WorkerConfig) -> ServedModel:
-    folder = Path(settings.model).expanduser()
+    path = Path(settings.model).expanduser()
+    name = settings.model
+    if path.is_dir():
+        name = path.resolve().name
+    elif path.is_file():
+        name = model_name(path.name)
     return ServedModel(
-        settings.model_name or (folder.resolve().name if folder.is_dir() else settings.model),
+        settings.model_name or name,
         config.checkpoint,
         vocab_size=config.model.vocab_size,
         template=read_text_file(settings.chat_template) if settings.chat_template else None,
