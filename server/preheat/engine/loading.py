@@ -30,9 +30,9 @@ from preheat_model.errors import MismatchError
 from preheat_model.fingerprint import fingerprint
 from preheat_model.sampling.grammar import GrammarCompiler
 from preheat_model.weights.base import Weights
+from preheat_model.weights.choose import open_weights
 from preheat_model.weights.int4 import Int4Weights, int4_bytes
 from preheat_model.weights.random import RandomWeights
-from preheat_model.weights.stored import StoredWeights
 
 Tell = Callable[[Starting | Deadline | Comparison], None]
 
@@ -102,7 +102,7 @@ def backend_for(config: WorkerConfig) -> Backend:
 
 def weights_for(config: WorkerConfig, backend: Backend) -> Weights:
     weights: Weights = (
-        RandomWeights(backend.device) if config.random_weights else StoredWeights(config.checkpoint, config.model)
+        RandomWeights(backend.device) if config.random_weights else open_weights(config.checkpoint, config.model)
     )
     if config.quantize == "int4":
         return Int4Weights(weights, config.model, backend.device, config.threads or host.usable_cores())
