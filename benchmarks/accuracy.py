@@ -67,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--quantize-kv", choices=["int8"], help="for every row but that of transformers")
     parser.add_argument("--data", type=Path, default=os.environ.get("PREHEAT_TEST_DATA"), help="holds prompts/")
     options = parser.parse_args()
     if options.data is None:
@@ -76,8 +77,8 @@ def main() -> None:
     samples = make_samples(checkpoint.folder, Prompts(options.data / "prompts"))
     report("transformers", samples, (sample.expected for sample in samples))
     for name, backend in (
-        ("default", choose_backend(config, options.device)),
-        ("int8", choose_backend(config, options.device, quantize="int8")),
+        ("default", choose_backend(config, options.device, quantize_kv=options.quantize_kv)),
+        ("int8", choose_backend(config, options.device, quantize="int8", quantize_kv=options.quantize_kv)),
     ):
         report(name, samples, logits_of(Decoder(config, StoredWeights(checkpoint, config), backend), samples))
 

@@ -16,8 +16,13 @@ def banner(
 ) -> str:
     info = service.engine.require_info()
     context = f"{info.max_context:,} tokens"
+    kv_format = ""
+    cures = "--cache-device and --quantize-kv"
+    if quantize_kv := service.engine.config.quantize_kv:
+        kv_format = f" as {quantize_kv}"
+        cures = "--cache-device"
     if info.max_context < wanted_context:
-        context += f" (lowered from {wanted_context:,} to fit the cache; see --cache-device)"
+        context += f" (lowered from {wanted_context:,} to fit the cache; see {cures})"
     rooms = [
         f"{name}: {tokens:,} tokens ({format_bytes(tokens * info.bytes_per_token)})"
         for name, tokens in info.capacity_tokens.items()
@@ -31,7 +36,7 @@ Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights
   Console   {url}/
   Back end  {describe_path(service.engine)}
   Context   {context}
-  Cache     {info.bytes_per_token:,} bytes per token; {", ".join(rooms)}
+  Cache     {info.bytes_per_token:,} bytes per token{kv_format}; {", ".join(rooms)}
   Prompts   {_describe_storage(info.disk_folder, leftovers)}
   Ledger    {service.accounts.database}
   Prices    {describe_prices(service.accounts.prices)}

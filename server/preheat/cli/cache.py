@@ -16,6 +16,7 @@ from preheat.cache.stores.folder import erase_stored, existing_folder
 from preheat.sizes import format_bytes
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.families.registry import read_spec
+from preheat_model.spec import KV_SCALE_BYTES
 
 
 def show_cache(database: Database, *, as_json: bool) -> None:
@@ -46,10 +47,10 @@ def clear_cache(database: Database, selection: Selection) -> None:
     print("A running server keeps what is in its memory: DELETE /v1/cache.")
 
 
-def show_size(model: str, num_tokens: int | None, *, as_json: bool) -> None:
+def show_size(model: str, num_tokens: int | None, *, has_int8_kv: bool, as_json: bool) -> None:
     raw = Checkpoint.fetch_any(model).read_json("config.json")
     spec = read_spec(raw | {"quantization_config": None})  # Quantized weights do not change the KV.
-    per_token = spec.kv_bytes_per_token(itemsize=2)
+    per_token = spec.kv_bytes_per_token(itemsize=1 if has_int8_kv else 2)
     num_tokens = num_tokens or spec.max_context
     storing = (layer.attention for layer in spec.layers if layer.attention.kv_width)
     counts = Counter((attention.num_kv_heads, attention.head_dim) for attention in storing)
@@ -58,6 +59,9 @@ def show_size(model: str, num_tokens: int | None, *, as_json: bool) -> None:
         sizes = {"bytes_per_token": per_token, "context": num_tokens, "bytes": per_token * num_tokens}
         print(json.dumps(shapes[0] | sizes | ({"other_layers": shapes[1:]} if shapes[1:] else {})))
         return
-    term = "{layers} layers x 2 (keys, values) x {kv_heads} heads x {head_size} x 2 bytes"
+    head = "{head_size} x 2 bytes"
+    if has_int8_kv:
+        head = f"({{head_size}} + {KV_SCALE_BYTES} for the scale) bytes"
+    term = "{layers} layers x 2 (keys, values) x {kv_heads} heads x " + head
     print(f"{per_token:,} bytes a token: {' + '.join(term.format(**shape) for shape in shapes)}")
     print(f"{format_bytes(per_token * num_tokens)} ({per_token * num_tokens:,} bytes) for {num_tokens:,} tokens")

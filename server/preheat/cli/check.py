@@ -27,6 +27,8 @@ def run_check(settings: Settings) -> bool:
     notes = [f"{config.model.num_parameters / 1e6:,.0f} million parameters"]
     if settings.quantize:
         notes.append(settings.quantize)
+    if settings.quantize_kv:
+        notes.append(f"{settings.quantize_kv} KV")
     if settings.random_weights:
         notes.append("random weights")
     _print_fact("Preheat", f"{version('preheat')}, on Python {platform.python_version()}, {platform.platform()}")

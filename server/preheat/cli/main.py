@@ -20,8 +20,8 @@ Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="A day 
 Only = Annotated[str | None, typer.Option(help="Only this one's.", parser=valid_text, metavar="TEXT")]
 
 WORKER = (
-    "model", "config", "revision", "rope_scaling", "device", "threads", "quantize", "cache_device", "max_context",
-    "random_weights", "plain_torch", "no_dependent_launch",
+    "model", "config", "revision", "rope_scaling", "device", "threads", "quantize", "quantize_kv", "cache_device",
+    "max_context", "random_weights", "plain_torch", "no_dependent_launch",
 )  # fmt: skip
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -186,7 +186,7 @@ def clear(
 
 
 @cache_app.command()
-@with_settings("model", "config")
+@with_settings("model", "config", "quantize_kv")
 def size(
     settings: Settings,
     context: Annotated[int | None, typer.Option(min=1, help="Tokens. By default, the model's most.")] = None,
@@ -195,4 +195,4 @@ def size(
     """Work out the KV of a token and of a context, from a model's config.json alone."""
     from preheat.cli.cache import show_size
 
-    show_size(settings.model, context, as_json=as_json)
+    show_size(settings.model, context, has_int8_kv=bool(settings.quantize_kv), as_json=as_json)

@@ -97,6 +97,7 @@ def backend_for(config: WorkerConfig) -> Backend:
         plain_torch=config.plain_torch,
         dependent_launch=config.dependent_launch,
         quantize="int8" if config.quantize == "int8" else None,  # The back ends get int4 as a stored format.
+        quantize_kv=config.quantize_kv,
     )
 
 

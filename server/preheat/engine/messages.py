@@ -61,6 +61,7 @@ class WorkerConfig:
     """Whether to compare with plain torch even if an earlier start has passed."""
     random_weights: bool = False
     quantize: Literal["int8", "int4"] | None = None
+    quantize_kv: Literal["int8"] | None = None
     speculates: bool = True
     cache: CacheConfig = field(default_factory=CacheConfig)
 

@@ -122,6 +122,7 @@ def _config_for(checkpoint: Checkpoint, settings: Settings) -> WorkerConfig:
         dependent_launch=not settings.no_dependent_launch,
         random_weights=settings.random_weights,
         quantize=settings.quantize,
+        quantize_kv=settings.quantize_kv,
         speculates=not settings.no_speculation,
         max_context=settings.max_context or model.max_context,
         cache=CacheConfig(

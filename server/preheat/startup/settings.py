@@ -98,6 +98,9 @@ class Settings(BaseSettings):
     quantize: Literal["int8", "int4"] | None = Field(
         None, description="Rounds the weights at load, for speed and memory. Smaller stored ones stay as they are."
     )
+    quantize_kv: Literal["int8"] | None = Field(
+        None, description="Rounds the KV, so that every tier of the cache holds nearly twice the tokens."
+    )
     cache_device: Size | None = Field(None, description="The size of the KV cache on the device, such as 4GiB.")
     cache_ram: Size | None = Field(None, description="The size of the cache in main memory, under a GPU.")
     cache_disk: Size | None = Field(None, description="The size of the cache in the data folder. 0 turns it off.")
