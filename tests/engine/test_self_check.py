@@ -66,6 +66,15 @@ def test_a_pass_is_remembered_for_one_model_path_and_stack(config, monkeypatch):
     assert len(comparisons_of(config)) == 6
 
 
+def test_int8_kv_passes_unless_it_is_read_wrongly(config, monkeypatch):
+    config = replace(config, quantize_kv="int8", plain_torch=True, always_checks=True)
+    assert [each.passed for each in comparisons_of(config)] == [True] * 6
+    backend = loading.backend_for(config)
+    monkeypatch.setattr(backend, "_change_basis", lambda heads: heads)
+    monkeypatch.setattr(loading, "backend_for", lambda _: backend)
+    assert failures_of(config)
+
+
 @pytest.mark.parametrize(("max_context", "num_pages"), [(1, 100), (17, 100), (1024, 4), (1024, 11)])
 def test_a_small_pool_or_context_gets_a_smaller_check(config, max_context, num_pages):
     cache = CacheConfig(device_bytes=num_pages * 16 * config.model.kv_bytes_per_token(2))

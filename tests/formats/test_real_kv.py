@@ -1,4 +1,4 @@
-"""KV that the first release's CPU kernels wrote. If this fails, they compute other values: raise `numerics_version`."""
+"""KV that earlier CPU kernels wrote. If this fails, they compute other values: raise `numerics_version`."""
 
 import shutil
 from array import array
@@ -19,14 +19,21 @@ STORED = Path(__file__).with_name("real_kv")
 PINNED = range(10, 50)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_stored_pages_hit_and_give_the_cold_answer(tmp_path, quantize):
+@pytest.mark.parametrize(
+    ("folder", "options", "num_cached"),
+    [
+        ("data", {}, len(PINNED)),
+        ("data", {"quantize": "int8"}, len(PINNED)),
+        ("int8_kv_data", {"quantize_kv": "int8"}, len(PINNED)),
+        ("data", {"quantize_kv": "int8"}, 0),
+    ],
+    ids=["16-bit", "int8 weights", "int8 KV", "another type of KV misses"],
+)
+def test_stored_pages_hit_and_give_the_cold_answer(tmp_path, folder, options, num_cached):
     checkpoint = Checkpoint(STORED / "model")
     model = read_spec(checkpoint.read_json("config.json"))
-    cache = CacheConfig(device_bytes=1 << 20, data_dir=shutil.copytree(STORED / "data", tmp_path / "data"))
-    config = WorkerConfig(
-        checkpoint=checkpoint, model=model, max_context=1024, device="cpu", quantize=quantize, cache=cache
-    )
+    cache = CacheConfig(device_bytes=1 << 20, data_dir=shutil.copytree(STORED / folder, tmp_path / "data"))
+    config = WorkerConfig(checkpoint=checkpoint, model=model, max_context=1024, device="cpu", cache=cache, **options)
     inbox = SimpleQueue()
     runner, scheduler, _ = loading.load(config, inbox.put)
     hits, logprobs = [], []
@@ -37,5 +44,5 @@ def test_stored_pages_hit_and_give_the_cold_answer(tmp_path, quantize):
         hits.append(events_in(reports, Admitted)[0].reuse.cached_tokens)
         logprobs.append(dict(events_in(reports, Token)[0].logprobs.top))
     scheduler.cache.close(5)
-    assert hits == [len(PINNED), 0]
+    assert hits == [num_cached, 0]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)

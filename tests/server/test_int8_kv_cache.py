@@ -7,20 +7,19 @@ import pytest
 from typer.testing import CliRunner
 
 from preheat.cli.main import app
-from tests.support.checkpoints import SMOL
 from tests.support.live import LiveServer, answer, cached
 
 TASK = "Repeat this exactly: " + "The quick brown fox jumps over the lazy dog by the river. " * 12
 OPTIONS = {"max_tokens": 24, "logprobs": True, "top_logprobs": 3}
-BYTES_PER_TOKEN = 30 * 2 * 3 * (64 + 4)
+BYTES_PER_TOKEN = 2 * 2 * 2 * (16 + 4)
 
 
 @pytest.mark.slow
-def test_answers_are_the_same_cold_warm_in_a_batch_with_drafts_and_from_disk(tmp_path):
-    flags = (SMOL, "--quantize-kv", "int8", "--cache-device", "64MiB", "--data-dir", tmp_path)
+def test_answers_are_the_same_cold_warm_in_a_batch_with_drafts_and_from_disk(tiny_folder, tmp_path):
+    flags = (tiny_folder, "--quantize-kv", "int8", "--cache-device", "1MiB", "--data-dir", tmp_path)
     with LiveServer(*flags, "--no-speculation") as live:
         assert f"{BYTES_PER_TOKEN:,} bytes per token as int8" in live.log
-        assert live.metric("cache_capacity_tokens") == (64 << 20) // (16 * BYTES_PER_TOKEN) * 16
+        assert live.metric("cache_capacity_tokens") == (1 << 20) // (16 * BYTES_PER_TOKEN) * 16
         cold = live.ask(TASK, **OPTIONS)
         live.stop()
     with LiveServer(*flags) as live:
