@@ -10,7 +10,7 @@ from preheat.cache.stores.disk import DiskSettings
 from preheat.engine.budget import BUSY_STEP_SECONDS, PrefillBudget
 from preheat.engine.messages import Erase, LookUp, Pin
 from preheat_model.sampling.params import Logprobs
-from tests.support.simulation import POISON, STOP, Simulation, digests, expected_output, text
+from tests.support.simulation import DRAFT_POISON, POISON, STOP, Simulation, digests, expected_output, text
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
@@ -26,7 +26,9 @@ def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap, tmp_p
         "disk": DiskSettings(tmp_path, 40 * 4608, 3600) if seed % 3 == 0 else None,
     }
     sizes = {"max_sequences": rng.choice([2, 8]), "max_tombstones": rng.choice([3, 1000])}
-    simulation = Simulation(rng.choice([9, 12, 20, 60]), overlap=overlap, drafts=seed % 2, **tiers, **sizes)
+    drafts = {"drafts": seed % 2, "draft_model": seed % 5 < 2}
+    simulation = Simulation(rng.choice([9, 12, 20, 60]), overlap=overlap, **drafts, **tiers, **sizes)
+    draft_model = simulation.scheduler.draft_model
     stems, cancelled = [[0]], set()
     for _ in range(150):
         action = rng.random()
@@ -36,8 +38,8 @@ def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap, tmp_p
                 stem[: rng.choice([len(stem), rng.randint(1, len(stem))])]
                 + rng.choices(range(3), k=rng.choice([0, 1, 20]))
             )[:100]
-            if rng.random() < 0.04:
-                prompt[rng.randrange(len(prompt))] = POISON
+            if rng.random() < 0.08:
+                prompt[rng.randrange(len(prompt))] = rng.choice([POISON, DRAFT_POISON])
             options = {"n": rng.choice([1, 1, 3]), "stops": rng.choice([(), (STOP,)]), "penalty": rng.random() < 0.1}
             job_id = simulation.submit(
                 prompt,
@@ -57,12 +59,17 @@ def test_random_traffic_leaks_no_page_and_changes_no_answer(seed, overlap, tmp_p
             simulation.tell(Pin(Scope(), array("i", rng.choice(stems)), simulation.now + rng.choice([0.01, 100])))
         elif action < 0.5:
             simulation.flush()
+        elif action < 0.6 and draft_model:
+            draft_model.use_idle_time()
         else:
             simulation.step()
     simulation.drain()
+    if draft_model:
+        simulation.idle()
+        assert simulation.counts["draft_model_accepted_tokens"]
     simulation.close()
 
-    assert simulation.pool.num_available == simulation.pool.num_pages
+    assert all(cache.pool.num_available == cache.pool.num_pages for cache in simulation.scheduler.caches)
     for job_id, job in enumerate(simulation.jobs):
         assert job_id in cancelled or (job_id in simulation.failed) == (POISON in job.prompt)
         assert simulation.cached.get(job_id, 0) < len(job.prompt)

@@ -103,6 +103,11 @@ class CudaSampler(Sampler):
         super().run_costliest(logits)
         self.record()
 
+    def adopt(self, logits: Tensor, vocab_size: int) -> Tensor:
+        if logits.shape[1] != vocab_size:
+            logits = super().adopt(logits, vocab_size)
+        return self._backend.logits[: len(logits)].copy_(logits)
+
     def record(self, examples: Sequence[SamplingParams] = _USUAL) -> None:
         self.recorded_params = list({params.plan: params for params in examples}.values())
         cases = list(product(self.graph_sizes[::-1], self.recorded_params))

@@ -174,7 +174,7 @@ class Draw(NamedTuple):
 
     @property
     def draft(self) -> "array[int]":
-        return self.history[self.position - self.num_drafted : self.position]
+        return self.history[self.num_accepted : self.num_accepted + self.num_drafted]
 
     @property
     def output(self) -> "array[int]":
@@ -188,6 +188,14 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]
     chances: Sequence[float] = ()
     """If asked for, the chance that each token of `top` had of being drawn, after all sampling stages."""
+
+
+class Guessed(NamedTuple):
+    """A draft model's token."""
+
+    token_id: int
+    confidence: float
+    """That model's own probability for it. It is NaN if the model's output is not finite."""
 
 
 class Sample(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from preheat_model.sampling import filters, penalties
 from preheat_model.sampling.arrays import Array, DeviceArrays
@@ -21,6 +22,7 @@ from preheat_model.sampling.params import (
     MAX_TOP_LOGPROBS,
     PENALTY_STAGES,
     Draw,
+    Guessed,
     Logprobs,
     Plan,
     Sample,
@@ -28,6 +30,7 @@ from preheat_model.sampling.params import (
 )
 
 _GROUP = 64
+_UNLIKELY_LOGIT = -1e4  # It is finite, so that a grammar that allows nothing else still gets a token that it allows.
 _MAX_ROWS_AT_ONCE = 64  # Some stages hold many copies of their rows.
 _STAGES: dict[str, Callable[[Candidates], None]] = {
     stage: getattr(penalties if stage in PENALTY_STAGES else filters, stage) for stage in DEFAULT_ORDER
@@ -139,6 +142,19 @@ class Sampler:
                 if scores and plan:
                     scores.note_chances(rows, tokens, self._token_ids if plan.is_greedy else None)
         return Samples(draws, ops.download([self._results, *(scores.figures(self._token_ids) if scores else ())]))
+
+    def adopt(self, logits: Tensor, vocab_size: int) -> Tensor:
+        """Copy a draft model's logits, cut or padded to the target's vocabulary, since a draw depends on the width."""
+        return functional.pad(logits, (0, vocab_size - logits.shape[1]), value=_UNLIKELY_LOGIT)
+
+    def guess(self, logits: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask]) -> Callable[[], list[Guessed]]:
+        """Like `sample`, for logits that `adopt` has returned. The function that is returned waits for the results."""
+        ops = self._ops
+        probabilities = ops.softmax(ops.view(logits))
+        self.sample(logits, draws, masks)
+        token_ids = self._token_ids[: len(draws)]
+        wait = ops.download([token_ids, ops.gather(probabilities, token_ids[:, None])[:, 0]])
+        return lambda: list(map(Guessed, *(each.tolist() for each in wait())))
 
     def _count_tokens(self, draws: Sequence[Draw], vocab_size: int) -> Sequence[Draw]:
         """Brings the penalties' counts up to date. A penalised draw that names no sequence is given one of its own."""

@@ -35,12 +35,12 @@ def cache_routes(service: ChatService) -> APIRouter:
         tenant = None if all_tenants else key.tenant
         info = service.engine.require_info()
         use = await service.engine.ask(MeasureUse(tenant))
+        sizes = {name: each.num_pages * PAGE_SIZE * info.bytes_per_token for name, each in use.items()}
+        if info.draft_model:
+            for name, each in (await service.engine.ask(MeasureUse(tenant, of_draft_model=True))).items():
+                sizes[name] += each.num_pages * PAGE_SIZE * info.draft_model.bytes_per_token
         tiers = {
-            name: {
-                "tokens": use[name].num_tokens,
-                "bytes": use[name].num_pages * PAGE_SIZE * info.bytes_per_token,
-                "capacity_tokens": capacity,
-            }
+            name: {"tokens": use[name].num_tokens, "bytes": sizes[name], "capacity_tokens": capacity}
             for name, capacity in info.capacity_tokens.items()
         }
         pins = [

@@ -23,6 +23,10 @@ _WORKER_COUNTS: dict[Counted, str] = {
     "preheated_tokens": "Tokens computed in idle time, and not billed.",
     "drafted_tokens": "Guessed tokens that a step checked.",
     "accepted_draft_tokens": "Those that were right.",
+    "draft_model_drafted_tokens": "The checked guesses that came from the draft model.",
+    "draft_model_accepted_tokens": "Those of the draft model's that were right.",
+    "draft_model_computed_tokens": "Tokens of prompts and replies whose KV the draft model computed.",
+    "draft_model_cached_tokens": "Tokens whose KV the draft model found in the cache.",
     "preemptions": "Sequences preempted for lack of KV memory.",
 }
 

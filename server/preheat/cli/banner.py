@@ -24,7 +24,7 @@ def banner(
     if info.max_context < wanted_context:
         context += f" (lowered from {wanted_context:,} to fit the cache; see {cures})"
     rooms = [
-        f"{name}: {tokens:,} tokens ({format_bytes(tokens * info.bytes_per_token)})"
+        f"{name}: {tokens:,} tokens ({format_bytes(tokens * info.total_bytes_per_token)})"
         for name, tokens in info.capacity_tokens.items()
         if tokens
     ]
@@ -35,8 +35,8 @@ Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights
 
   Console   {url}/
   Back end  {describe_path(service.engine)}
-  Context   {context}
-  Cache     {info.bytes_per_token:,} bytes per token{kv_format}; {", ".join(rooms)}
+  Context   {context}{_describe_draft_model(service.engine)}
+  Cache     {info.total_bytes_per_token:,} bytes per token{kv_format}; {", ".join(rooms)}
   Prompts   {_describe_storage(info.disk_folder, leftovers)}
   Ledger    {service.accounts.database}
   Prices    {describe_prices(service.accounts.prices)}
@@ -53,6 +53,19 @@ def describe_path(engine: Engine) -> str:
     lines = [f"{info.path}{weights}, on {info.device}; checked against float32"]
     lines += (f"Slower than it could be, since {reason}." for reason in engine.reasons_for_path)
     return "\n            ".join(lines)
+
+
+def _describe_draft_model(engine: Engine) -> str:
+    info = engine.require_info()
+    if not (info.draft_model and engine.config.draft_model):
+        return ""
+    draft = info.draft_model
+    millions = engine.config.draft_model.model.num_parameters / 1e6
+    line = f"\n  Drafts    from a model of {millions:,.0f} million parameters, on the {draft.path} path"
+    line += f"; its KV is {draft.bytes_per_token:,} of each token's bytes"
+    if draft.max_context < info.max_context:
+        line += f"\n            Its context is shorter, so it drafts only for the first {draft.max_context:,} tokens."
+    return line
 
 
 def _describe_storage(disk_folder: Path | None, leftovers: Leftovers) -> str:

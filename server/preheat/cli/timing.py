@@ -17,8 +17,8 @@ from preheat_model.sampling.params import SamplingParams
 
 def timing_config(settings: Settings) -> WorkerConfig:
     """A worker config for timing. It stores nothing and has no speculative decoding, whose gain depends on the text."""
-    config = worker_config(settings)
-    return replace(config, speculates=False, cache=replace(config.cache, data_dir=None, disk_bytes=0, min_tokens=0))
+    config = worker_config(settings.model_copy(update={"no_speculation": True}))
+    return replace(config, cache=replace(config.cache, data_dir=None, disk_bytes=0, min_tokens=0))
 
 
 @contextlib.asynccontextmanager

@@ -62,7 +62,7 @@ class Admission:
             return shortage
         reuse = None if state.is_admitted else Reuse({}, self._cache.evidence(hit))
         if state.visit is None and not state.job.is_background and state.job.scope.uses_cache:
-            state.visit = self._cache.note_request(hit.known, len(state.job.prompt))
+            state.visit = self._cache.note_request(hit.known, len(sequence.token_ids))
         bonus = self._cache.returns.bonus(state.visit or last_visit(hit.known))
         sequence.lease = lease = self._pool.lease(
             hit.resident, len(sequence.token_ids), bonus, state.job.scope.retention, is_private=state.is_erased

@@ -62,7 +62,10 @@ def require_memory(needed: int, free: int, purpose: str) -> None:
         raise LoadError(f"Too little memory {purpose}: {format_bytes(needed)} needed, {format_bytes(free)} free.")
 
 
-def open_cache(config: CacheConfig, backend: Backend, num_pages: int, model_key: bytes, post: Post) -> PrefixCache:
+def open_cache(
+    config: CacheConfig, backend: Backend, num_pages: int, model_key: bytes, post: Post, share: float = 1
+) -> PrefixCache:
+    """`share` is this model's part of the RAM tier and of the write rate. On disk, all models are under one cap."""
     index = PrefixIndex(model_key)
     mover = KvMover(backend.pool)
     tiers: list[Tier] = []
@@ -71,6 +74,7 @@ def open_cache(config: CacheConfig, backend: Backend, num_pages: int, model_key:
     ram_bytes = config.ram_bytes or 0
     if backend.memory.is_dedicated:
         ram_bytes = claim_memory(config.ram_bytes, num_gpus=count_nvidia_gpus())
+    ram_bytes = int(ram_bytes * share)
     if ram_bytes >= mover.page_bytes:
         require_memory(ram_bytes, host.free_memory(), "for --cache-ram")
         tiers.append(Tier(RamStore(ram_bytes, mover), index, mover, post, math.inf))
@@ -84,5 +88,5 @@ def open_cache(config: CacheConfig, backend: Backend, num_pages: int, model_key:
             )
         else:
             cache.adopt(disk.take_rows(), disk.name)
-            tiers.append(Tier(disk, index, mover, post, config.disk_write_rate))
+            tiers.append(Tier(disk, index, mover, post, config.disk_write_rate * share))
     return cache

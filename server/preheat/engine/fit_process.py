@@ -4,13 +4,12 @@ import pickle
 import sys
 
 from preheat.engine.fit import REFUSED
-from preheat.engine.loading import backend_for, require_room_for_weights
+from preheat.engine.loading import place_models, require_room_for_weights
 from preheat_model.errors import LoadError
 
 if __name__ == "__main__":
-    config = pickle.load(sys.stdin.buffer)
     try:
-        require_room_for_weights(config, backend_for(config))
+        require_room_for_weights(place_models(pickle.load(sys.stdin.buffer)))
     except LoadError as error:
         print(error)
         sys.exit(REFUSED)

@@ -3,24 +3,27 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 from preheat.cache.keys import digest_fields
-from preheat.cache.prefix_cache import DEVICE, TIER_NAMES
+from preheat.cache.prefix_cache import DEVICE, TIER_NAMES, PrefixCache
 from preheat.cache.stores.disk import DiskStore
 from preheat.cache.tier import Post
 from preheat.engine import self_check
 from preheat.engine.budget import PrefillBudget
 from preheat.engine.cache_setup import count_pages, open_cache, require_memory, require_usable_sizes
 from preheat.engine.drafts.drafter import Drafter
+from preheat.engine.drafts.model_loading import LoadedDraftModel, config_of_draft_model
 from preheat.engine.heartbeat import watching_progress
-from preheat.engine.messages import Deadline, Ready, Starting, WorkerConfig
+from preheat.engine.messages import Deadline, DraftModelInfo, Ready, Starting, WorkerConfig
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Limits, Scheduler
 from preheat_model import host
 from preheat_model.backends.base import Backend
 from preheat_model.backends.choose import choose_backend, host_threads
+from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import PAGE_SIZE
 from preheat_model.check.comparison import Comparison
 from preheat_model.check.probe import Probe
@@ -37,24 +40,42 @@ from preheat_model.weights.random import RandomWeights
 Tell = Callable[[Starting | Deadline | Comparison], None]
 
 
+class Placed(NamedTuple):
+    """A model, and the back end that is to run it."""
+
+    config: WorkerConfig
+    backend: Backend
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.config.model.kv_bytes_per_token(self.backend.kv_dtype.itemsize)
+
+
 def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple[Runner, Scheduler, Ready]:
     """No tier of the cache is opened before the back end has passed its check."""
     model = config.model
-    backend = backend_for(config)
+    models = place_models(config)
+    backend = models[0].backend
     tell(Starting(backend.path, backend.uses_dependent_launch, backend.describe_stack(), backend.obstacles))
-    bytes_per_token = model.kv_bytes_per_token(backend.kv_dtype.itemsize)
+    bytes_per_token = sum(each.bytes_per_token for each in models)
     require_usable_sizes(config.cache, bytes_per_token * PAGE_SIZE)
-    weight_bytes = require_room_for_weights(config, backend)
+    weight_bytes = require_room_for_weights(models)
     weights = weights_for(config, backend)
     with ThreadPoolExecutor(1) as background:
-        weights_digest = background.submit(weights.digest)
         grammars = background.submit(GrammarCompiler, config.checkpoint, model.vocab_size)
-        decoder = Decoder(model, weights, backend)
-    key = model_key(backend, weights_digest.result())
+        decoder, key = _load_decoder(backend, weights, background)
+        draft = None
+        if config.draft_model:
+            draft = LoadedDraftModel(*_load_decoder(models[1].backend, weights_for(*models[1]), background), config)
+
+    def run_costliest() -> None:
+        runner.run_costliest()
+        if draft:
+            draft.run_costliest()
 
     with watching_progress(tell, weight_bytes, is_last_path=backend.path == "torch"):
         runner = Runner(decoder, grammars.result())
-        backend.reserve_memory_for(runner.run_costliest, config.max_context)
+        backend.reserve_memory_for(run_costliest, config.max_context)
         num_pages = count_pages(backend, config.cache.device_bytes, bytes_per_token * PAGE_SIZE)
         max_context = min(config.max_context, num_pages * PAGE_SIZE)
         extent = Extent.fitting(backend, num_pages, max_context)
@@ -67,26 +88,55 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
         runner.warm_up()
         if probe:
             _require_agreement(self_check.compare_all(decoder, runner.sampler, probe, extent, num_pages), record, tell)
+        draft_runner = draft.start(runner, num_pages, max_context) if draft else None
 
-    cache = open_cache(config.cache, backend, num_pages, key, post)
+    share = models[0].bytes_per_token / bytes_per_token
+    cache = open_cache(config.cache, backend, num_pages, key, post, share)
+    drafter = Drafter() if config.speculates else None
+    draft_info = None
+    if drafter and draft and draft_runner:
+        draft_cache = open_cache(config.cache, models[1].backend, num_pages, draft.key, post, 1 - share)
+        drafter.model = draft.assemble(draft_runner, draft_cache, drafter.costs)
+        draft_info = DraftModelInfo(models[1].backend.path, draft_runner.max_context, models[1].bytes_per_token)
     limits = Limits(backend.max_logit_rows, backend.max_step_tokens, config.cache.min_tokens)
-    scheduler = Scheduler(
-        cache, PrefillBudget(model.attention_break_even), limits, Drafter() if config.speculates else None
-    )
-    capacity = (
-        dict.fromkeys(TIER_NAMES, 0) | {DEVICE: num_pages} | {t.name: t.store.capacity_pages for t in cache.tiers}
-    )
+    scheduler = Scheduler(cache, PrefillBudget(model.attention_break_even), limits, drafter)
     ready = Ready(
         path=backend.path,
         device=backend.describe_device(),
         obstacles=backend.obstacles,
         record_of_pass=record,
         max_context=max_context,
-        bytes_per_token=bytes_per_token,
-        capacity_tokens={name: pages * PAGE_SIZE for name, pages in capacity.items()},
+        bytes_per_token=models[0].bytes_per_token,
+        capacity_tokens=_capacity_tokens(cache, share),
         disk_folder=next((t.store.folder.path for t in cache.tiers if isinstance(t.store, DiskStore)), None),
+        draft_model=draft_info,
     )
     return runner, scheduler, ready
+
+
+def _load_decoder(backend: Backend, weights: Weights, background: ThreadPoolExecutor) -> tuple[Decoder, bytes]:
+    """The decoder, and the key of its KV."""
+    weights_digest = background.submit(weights.digest)
+    decoder = Decoder(backend.spec, weights, backend)
+    return decoder, model_key(backend, weights_digest.result())
+
+
+def _capacity_tokens(cache: PrefixCache, share_of_disk: float) -> dict[str, int]:
+    pages = dict.fromkeys(TIER_NAMES, 0) | {DEVICE: cache.pool.num_pages}
+    pages |= {tier.name: tier.store.capacity_pages for tier in cache.tiers}
+    pages[DiskStore.name] = int(pages[DiskStore.name] * share_of_disk)
+    return {name: count * PAGE_SIZE for name, count in pages.items()}
+
+
+def place_models(config: WorkerConfig) -> list[Placed]:
+    """The target model, and then the draft model if there is one."""
+    backend = backend_for(config)
+    if not config.draft_model:
+        return [Placed(config, backend)]
+    draft_config = config_of_draft_model(config, is_tuned=backend.name != TorchBackend.name)
+    # Choosing a back end sets torch's thread count, and only the target's choice may decide that.
+    with host_threads(config.threads):
+        return [Placed(config, backend), Placed(draft_config, backend_for(draft_config))]
 
 
 def backend_for(config: WorkerConfig) -> Backend:
@@ -110,13 +160,19 @@ def weights_for(config: WorkerConfig, backend: Backend) -> Weights:
     return weights
 
 
-def require_room_for_weights(config: WorkerConfig, backend: Backend) -> int:
+def require_room_for_weights(models: list[Placed]) -> int:
     """Refuse weights that do not fit, and return their size in bytes."""
-    weight_bytes = int(backend.spec.num_parameters * backend.bytes_per_weight)
-    if config.quantize == "int4":
-        weight_bytes = int4_bytes(backend.spec)
-    require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for the model's weights")
+    backend = models[0].backend
+    weight_bytes = sum(count_weight_bytes(*each) for each in models)
+    whose = "the model's" if len(models) == 1 else "the model's and the draft model's"
+    require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for {whose} weights")
     return weight_bytes
+
+
+def count_weight_bytes(config: WorkerConfig, backend: Backend) -> int:
+    if config.quantize == "int4":
+        return int4_bytes(backend.spec)
+    return int(backend.spec.num_parameters * backend.bytes_per_weight)
 
 
 def _require_agreement(comparisons: Iterator[Comparison], record: Path, tell: Tell) -> None:

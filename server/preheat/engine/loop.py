@@ -38,6 +38,7 @@ Inbox = SimpleQueue[Command | Callable[[], None] | None]
 """Commands from the API process, results from the tiers' threads, and None to stop."""
 
 _EXPIRE_SECONDS = 3600
+_QUIET_SECONDS = 0.25  # The worker counts as idle after this long. Many clients send their next request sooner.
 
 
 class StepLoop:
@@ -52,22 +53,29 @@ class StepLoop:
         self._before_step = before_step
         self._scheduler = scheduler
         self._cache = scheduler.cache
+        self._draft_model = scheduler.draft_model
         self._runner = runner
         self._inbox = inbox
         self._send = send
         self._in_flight: tuple[Step, Samples] | None = None
         self._started_at = 0.0
+        self._stepped_at = 0.0
 
     def serve(self) -> None:
-        has_work = False
+        wait_seconds = IDLE_REPORT_SECONDS
         expire_at = time.monotonic() + _EXPIRE_SECONDS
-        while self.take_messages(wait_seconds=0 if has_work else IDLE_REPORT_SECONDS):
-            has_work = self.turn()
+        while self.take_messages(wait_seconds=wait_seconds):
+            wait_seconds = 0 if self.turn() else self._use_idle_time()
             if time.monotonic() > expire_at:
-                self._cache.expire()
+                for cache in self._scheduler.caches:
+                    cache.expire()
                 expire_at = time.monotonic() + _EXPIRE_SECONDS
         self._scheduler.cancel_all()
-        self._cache.close(EXIT_SECONDS)
+        if self._draft_model:
+            self._draft_model.close()
+        exit_at = time.monotonic() + EXIT_SECONDS
+        for cache in self._scheduler.caches:
+            cache.close(max(exit_at - time.monotonic(), 0))
 
     def take_messages(self, *, wait_seconds: float) -> bool:
         """Handle what is in the inbox. Returns False when told to stop."""
@@ -92,10 +100,21 @@ class StepLoop:
             now = time.perf_counter()
             self._scheduler.commit(step, samples, now - self._started_at)
             self._started_at = now
+            self._stepped_at = now
         self._send(self._scheduler.take_report())
         self._scheduler.publish()
         self._cache.write_behind(self._scheduler.budget.seconds)
+        if self._draft_model:
+            self._draft_model.kv.cache.write_behind(self._draft_model.kv.budget.seconds)
         return current is not None
+
+    def _use_idle_time(self) -> float:
+        """Let the draft model compute KV that it lacks, and return how long to wait for a message."""
+        if not (self._draft_model and self._draft_model.backlog):
+            return IDLE_REPORT_SECONDS
+        if time.perf_counter() - self._stepped_at >= _QUIET_SECONDS and self._draft_model.use_idle_time():
+            return 0
+        return _QUIET_SECONDS
 
     def _launch(self) -> tuple[Step, Samples] | None:
         step = self._scheduler.plan()
@@ -116,11 +135,12 @@ class StepLoop:
             case Pause(job_id, is_paused):
                 self._scheduler.pause(job_id, is_paused)
             case Pin(scope, token_ids, until):
-                self._cache.pin(scope.owner, token_ids, until)
+                for cache in self._scheduler.caches:
+                    cache.pin(scope.owner, token_ids, until)
             case Ask(question_id, LookUp(scope, prompt)):
                 self._send(Answer(question_id, self._scheduler.admission.preview(scope.owner, prompt)))
-            case Ask(question_id, MeasureUse(tenant)):
-                self._send(Answer(question_id, self._cache.use_of(tenant)))
+            case Ask(question_id, MeasureUse(tenant, of_draft_model)):
+                self._send(Answer(question_id, self._scheduler.caches[of_draft_model].use_of(tenant)))
             case Ask(question_id, MeasureMemory(num_threads)):
                 self._send(Answer(question_id, self._runner.measure_memory(num_threads)))
             case Ask(question_id, Withdraw(job_id)):

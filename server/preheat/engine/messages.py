@@ -24,7 +24,17 @@ EXIT_SECONDS = 20
 KERNEL_FAILURE = 70
 """The exit status of a worker that ends with an error in its back end."""
 FinishReason = Literal["stop", "length"]
-Counted = Literal["computed_tokens", "preheated_tokens", "drafted_tokens", "accepted_draft_tokens", "preemptions"]
+Counted = Literal[
+    "computed_tokens",
+    "preheated_tokens",
+    "drafted_tokens",
+    "accepted_draft_tokens",
+    "draft_model_drafted_tokens",
+    "draft_model_accepted_tokens",
+    "draft_model_computed_tokens",
+    "draft_model_cached_tokens",
+    "preemptions",
+]
 
 
 def frame(message: object) -> bytes:
@@ -48,6 +58,12 @@ class CacheConfig:
     min_tokens: int = 0
 
 
+class DraftModelConfig(NamedTuple):
+    checkpoint: Checkpoint
+    model: ModelSpec
+    uses_idle_time: bool = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     checkpoint: Checkpoint
@@ -63,6 +79,7 @@ class WorkerConfig:
     quantize: Literal["int8", "int4"] | None = None
     quantize_kv: Literal["int8"] | None = None
     speculates: bool = True
+    draft_model: DraftModelConfig | None = None
     cache: CacheConfig = field(default_factory=CacheConfig)
 
 
@@ -128,6 +145,7 @@ class MeasureUse(NamedTuple):
     """Answered with a `TierUse` for each tier. With no tenant, it is the use of all."""
 
     tenant: str | None
+    of_draft_model: bool = False
 
 
 class Erase(NamedTuple):
@@ -188,6 +206,12 @@ class Answer(NamedTuple):
     value: Any
 
 
+class DraftModelInfo(NamedTuple):
+    path: str
+    max_context: int
+    bytes_per_token: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ready:
     path: str
@@ -199,6 +223,12 @@ class Ready:
     capacity_tokens: dict[str, int]
     """The capacity of each tier. It is zero for one that is off."""
     disk_folder: Path | None
+    draft_model: DraftModelInfo | None = None
+
+    @property
+    def total_bytes_per_token(self) -> int:
+        """With the draft model's KV."""
+        return self.bytes_per_token + (self.draft_model.bytes_per_token if self.draft_model else 0)
 
 
 class Reuse(NamedTuple):

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
@@ -68,10 +68,15 @@ class Runner:
 
     def launch(self, step: Step) -> Samples:
         batch = Batch.of(step.chunks)
-        needs_masks = any(draw.matcher or draw.token_filter for draw in step.draws)
-        masking = self._masker.submit(_masks, step.draws) if needs_masks else None
+        masks = self.start_masks(step.draws)
         logits = self._decoder.forward(batch, np.array(step.token_ids, np.int64))
-        return self.sampler.sample(logits, step.draws, masking.result() if masking else {})
+        return self.sampler.sample(logits, step.draws, masks())
+
+    def start_masks(self, draws: list[Draw]) -> Callable[[], dict[int, Mask]]:
+        """Compute the rows' masks beside a forward pass. The function that is returned waits for them."""
+        if any(draw.matcher or draw.token_filter for draw in draws):
+            return self._masker.submit(_masks, draws).result
+        return dict
 
 
 def _masks(draws: list[Draw]) -> dict[int, Mask]:

@@ -40,6 +40,11 @@ class Scheduler:
     ) -> None:
         self._drafter = drafter
         self.cache = cache
+        self.draft_model = drafter.model if drafter else None
+        self.caches = [cache]
+        """The target model's, and then the draft model's."""
+        if self.draft_model:
+            self.caches.append(self.draft_model.kv.cache)
         self.pool = cache.pool
         self.budget = budget
         self._limits = limits
@@ -89,9 +94,10 @@ class Scheduler:
     def erase(self, selection: Selection) -> list[Future[None]]:
         for state in self._jobs.values():
             state.is_erased |= selection.covers(state.job.scope.owner)
+        erasures = self.cache.erase(selection)
         if self._drafter:
-            self._drafter.earlier_outputs.erase(selection)
-        return self.cache.erase(selection)
+            erasures += self._drafter.erase(selection)
+        return erasures
 
     def can_plan_ahead(self, in_flight: Step) -> bool:
         """Whether the next step can be planned while this one runs.
@@ -104,7 +110,9 @@ class Scheduler:
         active = [sequence for sequence in self.running if not sequence.state.is_paused]
         if any(sequence.job.needs_history for sequence in active):
             return False
-        return not (in_flight.only_decodes and self._propose(active))
+        if self._drafter and active and in_flight.only_decodes:
+            return not self._drafter.would_draft(active, self._limits.max_sequences - len(active))
+        return True
 
     def plan(self) -> Step | None:
         self.queue.refill()
@@ -122,7 +130,9 @@ class Scheduler:
         step = Step(only_decodes=not behind)
         step.spent_budget = sum(count for _, count in shares) < sum(each.num_tokens_behind for each in behind)
         may_draft = step.only_decodes and not any(stream.num_pending_tokens for stream in streams)
-        drafts = self._propose(streams) if may_draft else {}
+        drafts = dict[Sequence, Draft]()
+        if self._drafter and may_draft:
+            drafts, step.drafting_seconds = self._drafter.propose(streams, self._limits.max_sequences - len(streams))
         for stream in streams:
             step.add(stream, 1, self._with_room(stream, drafts[stream]) if stream in drafts else NO_DRAFT)
         spare_rows = self._limits.max_sequences - len(streams) - len(shares)
@@ -141,7 +151,8 @@ class Scheduler:
         num_drafted = sum(len(draft.token_ids) for draft in step.drafts.values())
         self._counts["drafted_tokens"] += num_drafted
         if self._drafter:
-            self._drafter.costs.observe(Observed(len(step.chunks), num_drafted, seconds) if step.only_decodes else None)
+            own_seconds = max(seconds - step.drafting_seconds, seconds / 100)
+            self._drafter.observe(Observed(len(step.chunks), num_drafted, own_seconds) if step.only_decodes else None)
         row = 0
         num_computed = 0
         num_preheated = 0
@@ -150,6 +161,8 @@ class Scheduler:
             draft = step.drafts.get(sequence, NO_DRAFT)
             row = row + num_logits
             stop -= len(draft.token_ids)
+            if draft.is_from_model:
+                self._counts["draft_model_drafted_tokens"] += len(draft.token_ids)
             if sequence.job.is_background:
                 num_preheated += stop - start
             else:
@@ -175,15 +188,13 @@ class Scheduler:
         load = Load(len(self.running), self.queue.num_waiting, active, stored)
         self._counts["preemptions"] = self.queue.num_preemptions
         self.queue.num_preemptions = 0
+        if self.draft_model:
+            self._counts.update(self.draft_model.kv.counts)
+            self.draft_model.kv.counts.clear()
         report = Report(self._events[:], load, self._counts)
         self._events.clear()
         self._counts = Counter()
         return report
-
-    def _propose(self, streams: list[Sequence]) -> dict[Sequence, Draft]:
-        if self._drafter and streams:
-            return self._drafter.propose(streams, self._limits.max_sequences - len(streams))
-        return {}
 
     def _with_room(self, sequence: Sequence, draft: Draft) -> Draft:
         """Fit the draft to the room there is, since a draft must never lead to a preemption."""
@@ -244,6 +255,8 @@ class Scheduler:
                 break
             sequence.num_computed_tokens = sequence.num_scheduled_tokens = len(sequence.token_ids)
             self._counts.update(("computed_tokens", "accepted_draft_tokens"))
+            if draft.is_from_model:
+                self._counts["draft_model_accepted_tokens"] += 1
         return finish_reason is not None
 
     def _end(self, sequence: Sequence) -> None:
@@ -254,4 +267,5 @@ class Scheduler:
         if not sequence.state.sequences:
             del self._jobs[sequence.state.job_id]
             if not sequence.job.scope.uses_cache:
-                self.cache.forget(sequence.owner)
+                for cache in self.caches:
+                    cache.forget(sequence.owner)

@@ -22,6 +22,8 @@ class Step:
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))
     """A token that the previous step is still drawing is written as `~row`, where `row` is its row in that step."""
     drafts: dict[Sequence, Draft] = field(default_factory=dict)
+    drafting_seconds: float = 0.0
+    """What the draft model took while this step was planned."""
     only_decodes: bool = False
     spent_budget: bool = False
 

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +27,10 @@ from preheat.engine.fit import require_fit
 from preheat.engine.messages import CacheConfig, WorkerConfig
 from preheat.errors import SettingsError, StorageError
 from preheat.files import read_text_file
+from preheat.startup.draft_model import draft_model_config, require_same_tokens
 from preheat.startup.settings import Settings
 from preheat_model.checkpoint import Checkpoint
+from preheat_model.errors import LoadError
 from preheat_model.families.registry import read_spec
 from preheat_model.gguf.names import model_name
 
@@ -100,13 +103,36 @@ def reload_prices(settings: Settings, accounts: Accounts) -> None:
 
 
 def worker_config(settings: Settings) -> WorkerConfig:
-    checkpoint = Checkpoint.fetch(
-        settings.model,
-        revision=settings.revision,
-        with_weights=not settings.random_weights,
-        before_download=lambda small_files: require_fit(_config_for(small_files, settings)),
-    )
+    if settings.draft_model and not settings.no_speculation:
+        return _config_with_draft_model(settings, settings.draft_model)
+    checkpoint = _fetch(settings, lambda small_files: require_fit(_config_for(small_files, settings)))
     return _config_for(checkpoint, settings)
+
+
+def _config_with_draft_model(settings: Settings, name: str) -> WorkerConfig:
+    """The draft model is small, so it is fetched whole before the target's weights, once the two are known to suit."""
+    target = Checkpoint.fetch(settings.model, revision=settings.revision, with_weights=False)
+
+    def config_for(checkpoint: Checkpoint, draft: Checkpoint) -> WorkerConfig:
+        return replace(_config_for(checkpoint, settings), draft_model=draft_model_config(draft, settings))
+
+    def refuse_unsuited(small_files: Checkpoint) -> None:
+        require_same_tokens(target, small_files, settings)
+        require_fit(config_for(target, small_files))
+
+    try:
+        draft = Checkpoint.fetch(name, with_weights=not settings.random_weights, before_download=refuse_unsuited)
+    except LoadError as error:
+        raise LoadError(f"--draft-model: {error}") from None
+    require_same_tokens(target, draft, settings)
+    return config_for(_fetch(settings, lambda small_files: require_fit(config_for(small_files, draft))), draft)
+
+
+def _fetch(settings: Settings, before_download: Callable[[Checkpoint], None]) -> Checkpoint:
+    with_weights = not settings.random_weights
+    return Checkpoint.fetch(
+        settings.model, revision=settings.revision, with_weights=with_weights, before_download=before_download
+    )
 
 
 def _config_for(checkpoint: Checkpoint, settings: Settings) -> WorkerConfig:

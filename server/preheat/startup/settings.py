@@ -110,6 +110,11 @@ class Settings(BaseSettings):
     cache_days: float = Field(7, gt=0, le=36_500, description="Days after which an unused, unpinned entry expires.")
     min_cache_tokens: int = Field(0, ge=0, description="Shorter prefixes are neither reused nor pinned.")
     no_preheat: bool = Field(False, description="Do not use idle time to prepare for a conversation's next turn.")
+    draft_model: str | None = Field(
+        None,
+        min_length=1,
+        description="A small model with MODEL's tokenizer, which guesses ahead. It is named like MODEL.",
+    )
     no_speculation: bool = Field(False, description="Do not guess ahead. The output is the same, only slower.")
     plain_torch: bool = Field(False, description="Use the slow reference back end instead of the tuned kernels.")
     no_dependent_launch: bool = Field(False, description="Start no GPU kernel before the one ahead of it has ended.")
@@ -178,7 +183,7 @@ def _read_config(file: Path, overridden: Collection[str]) -> dict[str, Any]:
 
 
 def _names_a_path(name: str, text: str, path: Path) -> bool:
-    if name == "model":
+    if name in ("model", "draft_model"):
         return text.startswith(".") or path.exists()  # Anything else is a name on the hub.
     if name == "prices":
         return text.lower() not in PRESETS

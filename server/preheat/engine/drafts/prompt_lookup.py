@@ -17,28 +17,32 @@ _TRUSTED_LENGTH = 6  # A match this long is followed without looking for a bette
 
 
 @dataclass(slots=True)
-class _Record:
+class Record:
+    """How often guesses of one kind have been right."""
+
     chance: float
     tries: int = _PRIOR_TRIES
+
+    def learn(self, was_right: bool) -> None:
+        self.tries = min(self.tries + 1, _MAX_TRIES)
+        self.chance += (was_right - self.chance) / self.tries
 
 
 class AcceptanceRates:
     """How often the token after a match has been right, by the match's source and length."""
 
     def __init__(self) -> None:
-        self._records: dict[tuple[Source, int], _Record] = {}
+        self._records: dict[tuple[Source, int], Record] = {}
 
-    def record(self, source: Source, length: int) -> _Record:
+    def record(self, source: Source, length: int) -> Record:
         """The acceptance rate of such matches, and the number of tries that it rests on."""
         key = source, _LENGTH_CLASSES[min(length, LONGEST_MATCH)]
         if key not in self._records:
-            self._records[key] = _Record(0.95 if source == "grammar" else length / (length + 3))
+            self._records[key] = Record(0.95 if source == "grammar" else length / (length + 3))
         return self._records[key]
 
     def learn(self, source: Source, length: int, was_right: bool) -> None:
-        record = self.record(source, length)
-        record.tries = min(record.tries + 1, _MAX_TRIES)
-        record.chance += (was_right - record.chance) / record.tries
+        self.record(source, length).learn(was_right)
 
 
 class Guess(NamedTuple):

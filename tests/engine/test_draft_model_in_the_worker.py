@@ -1,0 +1,62 @@
+"""A real draft model changes no bit of a real decoder's output."""
+
+from array import array
+from dataclasses import replace
+
+import pytest
+
+from preheat.engine import loading
+from preheat.engine.messages import CacheConfig, Job
+from preheat_model import host
+from preheat_model.errors import LoadError
+from preheat_model.sampling.params import Dry, SamplingParams
+from tests.support.drafting import EagerWorker, overlapped, tiny_pair
+
+SAMPLINGS = [
+    SamplingParams(temperature=0, top_logprobs=2),
+    SamplingParams(seed=1, top_logprobs=2),
+    SamplingParams(seed=2, temperature=0.7, top_k=20, top_p=0.9),
+    SamplingParams(temperature=0, repetition_penalty=1.5, frequency_penalty=0.5),
+    SamplingParams(seed=3, presence_penalty=1, repetition_penalty=1.2, repetition_window=8),
+]
+
+
+def jobs_for(samplings, vocab_size):
+    """Each prompt ends with the vocabulary's last id."""
+    prompts = (array("i", [*range(10, 20 + 9 * index), vocab_size - 1]) for index in range(len(samplings)))
+    fields = {"max_tokens": 30, "num_choices": 2, "stop_token_ids": frozenset([1, 2])}
+    return [Job(prompt=prompt, sampling=each, **fields) for prompt, each in zip(prompts, samplings, strict=True)]
+
+
+@pytest.mark.parametrize("draft_vocab_size", [316, 384], ids=["narrower", "wider"])
+def test_the_output_is_the_same_and_the_same_random_bits_make_guesses_right(tmp_path, draft_vocab_size):
+    config = tiny_pair(tmp_path, 320, draft_vocab_size)
+    plain = EagerWorker(replace(config, draft_model=None, speculates=False))
+    drafting = EagerWorker(config)
+    for job in jobs_for([*SAMPLINGS, SamplingParams(seed=4, dry=Dry(1), logit_bias={318: 3})], 320):
+        assert drafting.generate([job]) == plain.generate([job])
+        assert drafting.counts["draft_model_accepted_tokens"] > 0.15 * drafting.counts["computed_tokens"], job.sampling
+
+    jobs = jobs_for(SAMPLINGS, 320)
+    cramped = overlapped(EagerWorker(replace(config, cache=CacheConfig(device_bytes=14 * 2 * 4096))))
+    assert cramped.generate(jobs) == plain.generate(jobs)
+    assert cramped.counts["preemptions"]
+    assert cramped.counts["draft_model_accepted_tokens"]
+
+
+def test_plain_torch_drafts_too(tmp_path):
+    config = replace(tiny_pair(tmp_path, 320, 320), plain_torch=True)
+    jobs = jobs_for([replace(each, top_logprobs=None) for each in SAMPLINGS], 320)
+    drafting = EagerWorker(config)
+    assert drafting.generate(jobs) == EagerWorker(replace(config, draft_model=None)).generate(jobs)
+    assert drafting.counts["draft_model_accepted_tokens"] > 0.95 * drafting.counts["draft_model_drafted_tokens"] > 0
+
+
+def test_memory_counts_both_models(tmp_path, monkeypatch):
+    config = tiny_pair(tmp_path, 320, 320)
+    ready = EagerWorker(config).ready
+    assert ready.capacity_tokens["device"] * 2 * ready.bytes_per_token == config.cache.device_bytes
+    alone = loading.require_room_for_weights(loading.place_models(replace(config, draft_model=None)))
+    monkeypatch.setattr(host, "free_memory", lambda: alone)
+    with pytest.raises(LoadError, match="the model's and the draft model's weights"):
+        loading.load(config, print)
