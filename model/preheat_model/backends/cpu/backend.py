@@ -7,9 +7,10 @@ import numba
 import torch
 from torch import Tensor
 
-from preheat_model.backends.cpu import attention, dense, dots, int8, packing, planning
-from preheat_model.backends.cpu.arena import Arena, return_freed_memory
+from preheat_model.backends.cpu import attention, dense, dots, packing, planning
+from preheat_model.backends.cpu.arena import return_freed_memory
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, CPU_NAME, announce_compiling
+from preheat_model.backends.cpu.matrices import MatrixLoader, Parts
 from preheat_model.backends.cpu.operations import RecordingBackend
 from preheat_model.backends.cpu.program import MODEL
 from preheat_model.backends.cpu.recorder import Buffer, Recorder, make_record
@@ -21,7 +22,7 @@ from preheat_model.backends.operands import Matrix
 from preheat_model.backends.pool import KvPool
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Indices
-from preheat_model.quantized import Weight, expand
+from preheat_model.quantized import Weight
 from preheat_model.spec import ModelSpec
 
 _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
@@ -48,9 +49,7 @@ class CpuBackend(RecordingBackend):
         super().__init__(spec, torch.device("cpu"), torch.bfloat16, quantization, kv_dtype=kv_dtype or torch.float16)
         torch.set_num_threads(1)  # Torch's own threads would spin on the kernels' cores, and wait for a busy one.
         self._num_threads = num_threads
-        self._arena = Arena()
-        self._packer = packing.Packer(self._arena)
-        self._longest_input = 0
+        self._matrices = MatrixLoader(num_threads)
         self._threads: ThreadPool | None = None
         self.recorder = Recorder(self.max_step_tokens, self.max_logit_rows)
 
@@ -97,14 +96,12 @@ class CpuBackend(RecordingBackend):
     def load_vector(self, vector: Tensor) -> Tensor:
         return packing.pad_vector(vector)
 
-    def load_gate_up(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return self.load_matrix(packing.interleave(expand(weight)), None if bias is None else packing.interleave(bias))
+    def load_matrix(self, weight: Weight, bias: Tensor | None = None, *, may_quantize: bool = True) -> Matrix:
+        parts = self._matrices.load(weight, bias, self.quantization if may_quantize else "none")
+        return Matrix(Parts(parts), None, None, *weight.shape)
 
-    def _load_weight(self, weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor]:
-        self._longest_input = max(self._longest_input, packing.padded(weight.shape[1]))
-        if quantization == "int8":
-            return int8.arrange(weight, self._arena, self._num_threads)
-        return self._packer.pack(weight)
+    def load_gate_up(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return Matrix(self._matrices.load_gate_up(weight, bias, self.quantization), None, None, *weight.shape)
 
     def run(self, compute: Callable[[], Buffer], batch: Batch, token_ids: Indices) -> Tensor:
         if self._threads is None:
@@ -125,7 +122,7 @@ class CpuBackend(RecordingBackend):
         result_size = max(each.num_heads * attention.result_size(each.head_dim) for each in attentions)
         partials = lazy_zeros([split_tokens * -(-self.max_context // attention.BLOCK), result_size], torch.float32)
         scratch_size = max(
-            dense.scratch_size(self._longest_input),
+            dense.scratch_size(self._matrices.longest_input),
             *(attention.scratch_size(each.head_dim) for each in attentions),
             *(packing.padded(layer.experts.num_experts) for layer in self.spec.layers if layer.experts),
         )

@@ -48,7 +48,7 @@ def has_arm_dot_products() -> bool:
 
 def _kernel_folder() -> Path:
     """Numba notices changes only in a function's own file, so the folder is named after all the sources."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     sources += (Path(str(module.__file__)) for module in (batch, kv_int8, quantization, spec))
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
     return host.cache_folder() / "kernels" / digest.hexdigest()[:16]

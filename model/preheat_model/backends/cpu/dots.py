@@ -7,6 +7,8 @@ A line is the weights of 16 outputs for four inputs, and fills one line of the p
 are dealt in turn to four planes, because memory delivers four streams faster than one.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from llvmlite import binding, ir
@@ -41,27 +43,33 @@ PLANES = 4
 LINE_INPUTS = 4
 LINE_BYTES = LINE_INPUTS * LANES
 LARGEST_INPUT = 127 * 256  # An input must split into two signed bytes.
-_HAS_VNNI = bool({"+avx512vnni", "+avxvnni"} & CPU_FEATURES)
+HAS_VNNI = bool({"+avx512vnni", "+avxvnni"} & CPU_FEATURES)
 
 if "+avx2" in CPU_FEATURES:
     # To shorten chains of sums, this pass splits VNNI's instruction in two and runs AVX2 out of registers.
     binding.set_option("", "-x86-machine-combiner=false")
 
 
-def _intrinsic(builder: ir.IRBuilder, name: str, lanes: int, *operands: Value) -> Value:
-    """Sixteen 32-bit results from an instruction that gives `lanes` of them."""
+def intrinsic(builder: ir.IRBuilder, name: str, lanes: int, *operands: Value, element: ir.IntType = I32) -> Value:
+    """Sixteen 32-bit lanes of results from an instruction that gives `lanes` of them."""
+    returns = ir.VectorType(element, lanes * 32 // element.width)
+    return in_pieces(builder, partial(call, builder, name, returns), lanes, *operands)
+
+
+def in_pieces(builder: ir.IRBuilder, emit: Callable[..., Value], lanes: int, *operands: Value) -> Value:
+    """Cut the operands into registers of that many 32-bit lanes, and join the results."""
     results = []
     for part in range(LANES // lanes):
         sizes = [operand.type.count * lanes // LANES for operand in operands]
         pieces = (emit_pick(builder, range(part * n, (part + 1) * n), v) for v, n in zip(operands, sizes, strict=True))
-        results.append(call(builder, name, ir.VectorType(I32, lanes), *pieces))
+        results.append(emit(*pieces))
     while len(results) > 1:
         pairs = zip(results[::2], results[1::2], strict=True)
         results = [emit_pick(builder, range(2 * low.type.count), low, high) for low, high in pairs]
     return results[0]
 
 
-def _repeated_word(builder: ir.IRBuilder, at: Value, element: ir.IntType) -> Value:
+def repeated_word(builder: ir.IRBuilder, at: Value, element: ir.IntType) -> Value:
     """Sixteen copies of the 32 bits at an address, as elements of that type."""
     copies = emit_splat(builder, emit_load(builder, at, I32))
     return builder.bitcast(copies, ir.VectorType(element, LANES * 32 // element.width))
@@ -73,7 +81,7 @@ class _Pairs:
     inputs_per_lane = 2
     sums_per_row = 1
     # Plain AVX2 needs a register for each product, and with more rows LLVM would keep sums in memory.
-    max_rows = 12 if "+avx512bw" in CPU_FEATURES else 4 if "+avx2" in CPU_FEATURES and not _HAS_VNNI else 6
+    max_rows = 12 if "+avx512bw" in CPU_FEATURES else 4 if "+avx2" in CPU_FEATURES and not HAS_VNNI else 6
 
     @staticmethod
     def encode(builder: ir.IRBuilder, inputs: Value) -> Value:
@@ -89,19 +97,19 @@ class _Pairs:
             weights = emit_load(builder, moved(builder, line, (pair, 2 * LANES)), ir.VectorType(I8, 2 * LANES))
             weights = builder.sext(weights, ir.VectorType(I16, 2 * LANES))
             for row, (total,) in zip(rows, sums, strict=True):
-                inputs = _repeated_word(builder, moved(builder, row, (pair, 2)), I16)
+                inputs = repeated_word(builder, moved(builder, row, (pair, 2)), I16)
                 builder.store(cls._add_products(builder, builder.load(total), weights, inputs), total)
 
     @staticmethod
     def _add_products(builder: ir.IRBuilder, total: Value, *factors: Value) -> Value:
-        if _HAS_VNNI:
+        if HAS_VNNI:
             lanes = 16 if "+avx512vnni" in CPU_FEATURES else 8
             words = (builder.bitcast(f, WORDS) for f in factors)
-            return _intrinsic(builder, f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", lanes, total, *words)
+            return intrinsic(builder, f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", lanes, total, *words)
         if "+avx512bw" in CPU_FEATURES:
-            return builder.add(total, _intrinsic(builder, "llvm.x86.avx512.pmaddw.d.512", 16, *factors))
+            return builder.add(total, intrinsic(builder, "llvm.x86.avx512.pmaddw.d.512", 16, *factors))
         if "+avx2" in CPU_FEATURES:
-            return builder.add(total, _intrinsic(builder, "llvm.x86.avx2.pmadd.wd", 8, *factors))
+            return builder.add(total, intrinsic(builder, "llvm.x86.avx2.pmadd.wd", 8, *factors))
         for first in range(2):
             widened = (builder.sext(emit_pick(builder, range(first, 2 * LANES, 2), f), WORDS) for f in factors)
             total = builder.add(total, builder.mul(*widened))
@@ -130,8 +138,8 @@ class _Quads:
         weights = emit_load(builder, line, ir.VectorType(I8, LINE_BYTES))
         for row, totals in zip(rows, sums, strict=True):
             for part, total in enumerate(totals):
-                operands = builder.load(total), weights, _repeated_word(builder, moved(builder, row, (part, 2)), I8)
-                builder.store(_intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, *operands), total)
+                operands = builder.load(total), weights, repeated_word(builder, moved(builder, row, (part, 2)), I8)
+                builder.store(intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, *operands), total)
 
 
 _Method = _Quads if has_arm_dot_products() else _Pairs

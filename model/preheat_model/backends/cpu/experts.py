@@ -39,6 +39,16 @@ def group_at(op: Instruction, index: int) -> tuple[int, int, int]:
 
 
 @inline
+def expert_of(op: Instruction, slot: int) -> int:
+    index = 0
+    while True:
+        expert, first, count = group_at(op, index)
+        if slot < first + count or count == 0:
+            return expert
+        index += 1
+
+
+@inline
 def _slots_of(op: Instruction, num_rows: int, row: int) -> Pointer:
     return int32s(op.groups) + (1 + count_possible_groups(op, num_rows) * _GROUP_FIELDS + row * op.num_chosen)
 

@@ -35,9 +35,9 @@ def _count_tasks(op: Instruction, step: Step, num_rows: int) -> int:
         return int(attention.count_attention_jobs(step) * op.num_kv_heads)
     if op.op == Op.MERGE:
         return int(step.num_split_tiles * op.num_kv_heads)
-    if op.op == Op.ROUND:
-        return int(num_rows * op.rows_per_token)
-    return 1 if op.op == Op.SORT else num_rows
+    if op.op == Op.SCATTER:
+        return num_rows
+    return 1 if op.op == Op.SORT else int(num_rows * op.rows_per_token)
 
 
 @kernel
@@ -50,6 +50,8 @@ def _run_task(op: Instruction, model: Model, step: Step, num_rows: int, task: in
         dense.norm(op, task)
     elif op.op == Op.ROUND:
         dense.round_inputs(op, task, scratch)
+    elif op.op == Op.QUANTIZE:
+        dense.quantize_inputs(op, task, scratch)
     elif op.op == Op.SELECT:
         dense.select(op, step, task)
     elif op.op == Op.ROTATE:

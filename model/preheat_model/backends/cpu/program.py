@@ -29,6 +29,7 @@ class Op(IntEnum):
     SORT = 15
     SCATTER = 16
     MIX = 17
+    QUANTIZE = 18
 
 
 ROW_BLOCK = 96  # A projection's task has this many tokens. Their inputs stay in the cache while the strips pass.
@@ -42,8 +43,11 @@ def _record(integers: str, floats: str = "") -> np.dtype[Any]:
 # `target`. `size` is the part of a row that is not padding.
 INSTRUCTION = _record(
     "op on_logit_rows source source_width target target_width "
-    # A matrix (see `packing` and `int8`), or a norm's weights. Experts have a record each, at `matrices`.
-    "weights bias scales plane_stride is_int8 matrices size rows_per_token other other_width "
+    "size rows_per_token other other_width "
+    # A projection has a record at `matrices` for its matrix, or for each expert's.
+    "matrices num_strips span "
+    # A part of a matrix (see `matrices`), or a norm's weights. A quantized one has a `kernel`.
+    "weights bias scales plane_stride is_int8 kernel first_output num_outputs input_order "
     # Attention. A layer that stores no KV has no rotations for its keys.
     "kv has_int8_kv num_kv_heads group_size head_dim window sinks query_norm key_norm value_norm "
     "query_rotations key_rotations rotation_stride "

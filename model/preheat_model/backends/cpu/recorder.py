@@ -43,6 +43,7 @@ class Recorder:
     def emit(self, op: Op, target: Buffer, **operands: Operand) -> Buffer:
         """`source` and `other` are the usual names of the buffers that it reads."""
         operands |= {"target": target, "op": op, "on_logit_rows": target.layout.on_logit_rows}
+        operands["rows_per_token"] = target.layout.rows_per_token
         for name in ("source", "other", "target"):
             if isinstance(buffer := operands.get(name), Buffer):
                 operands[f"{name}_width"] = buffer.layout.width

@@ -121,6 +121,11 @@ floats, halves, signed_bytes, int64s = map(cast_to, (float_pointer, half_pointer
 octets, int32s = (cast_to(types.CPointer(element)) for element in (types.uint8, types.int32))
 
 
+@primitive(types.int64(float_pointer))
+def address_of(builder: ir.IRBuilder, at: Value) -> Value:
+    return builder.ptrtoint(at, I64)
+
+
 @type_callable(operator.add)
 def _type_pointer_step(context: Any) -> Any:
     return lambda at, step: at if isinstance(at, types.CPointer) and isinstance(step, types.Integer) else None

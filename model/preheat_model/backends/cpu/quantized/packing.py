@@ -1,0 +1,109 @@
+"""Copies a quantized matrix into the planes that `layout` describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from preheat_model.backends.cpu.arena import Arena
+from preheat_model.backends.cpu.compiling import entry_point, inline
+from preheat_model.backends.cpu.packing import STRIP
+from preheat_model.backends.cpu.quantized.layout import LINES, UNIT, Format, level_tensors
+from preheat_model.backends.cpu.vectors import LANES
+from preheat_model.quantized import Quantized
+
+# A matrix is known to its kernels by a header of 64-bit integers. After these come each level's address and length.
+PLANES, PLANE_BYTES, NUM_UNITS, LEVELS = range(4)
+
+_BITS_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_FLOAT8_NAN = 0x7F
+
+
+def pack(weights: Sequence[Quantized], arena: Arena) -> list[Tensor]:
+    """The header, then what it points to. Given a gate and an up projection, each strip gets a panel of both."""
+    form = Format.of(weights[0])
+    depth = form.padded_depth(weights[0].shape[1])
+    num_strips = -(-len(weights[0]) * len(weights) // STRIP)
+    planes = arena.take([form.coding.bits, num_strips, depth // UNIT, STRIP], torch.int32)
+    levels = [
+        arena.take([num_strips, -(-depth // level.num_inputs), STRIP], getattr(torch, level.dtype)) if level else None
+        for level in form.levels
+    ]
+    for side, weight in enumerate(weights):
+        codes = weight.codes
+        if excess := depth - codes.shape[1]:
+            codes = functional.pad(codes, (0, excess))
+        words = codes.contiguous().numpy().view(np.int32)
+        for field in form.fields:
+            _pack_field(words, *field, planes.numpy(), side, len(weights))
+        sources = list(level_tensors(weight))
+        if form.coding.is_float8:
+            sources[0] = _spoiled_where_nan(weight.scales.coarse, codes)
+        for source, target in zip(sources, levels, strict=True):
+            if source is not None and target is not None:
+                _pack_level(_bits(source.contiguous()), _bits(target), side, len(weights))
+
+    header = [planes.data_ptr(), planes[0].nbytes, depth // UNIT]
+    for level in levels:
+        header += (0, 0) if level is None else (level.data_ptr(), level.shape[1])
+    return [torch.tensor(header), planes, *(level for level in levels if level is not None)]
+
+
+def _bits(numbers: Tensor) -> NDArray[Any]:
+    return numbers.view(_BITS_OF_SIZE[numbers.element_size()]).numpy()
+
+
+def _spoiled_where_nan(scales: Tensor, codes: Tensor) -> Tensor:
+    """The kernels would read a NaN as a number, so the scales of its output carry it."""
+    return scales.masked_fill((codes & _FLOAT8_NAN).amax(1, keepdim=True) == _FLOAT8_NAN, torch.nan)
+
+
+@inline
+def _place_of(output: int, side: int, num_sides: int) -> tuple[int, int]:
+    """Its strip and its lane."""
+    return divmod((output // LANES * num_sides + side) * LANES + output % LANES, STRIP)
+
+
+@entry_point
+def _pack_level(numbers: NDArray[Any], level: NDArray[Any], side: int, num_sides: int) -> None:
+    for output in range(len(numbers)):
+        strip, lane = _place_of(output, side, num_sides)
+        for index in range(min(numbers.shape[1], level.shape[1])):
+            level[strip, index, lane] = numbers[output, index]
+
+
+@entry_point
+def _pack_field(
+    words: NDArray[np.int32], width: int, shift: int, planes: NDArray[np.int32], side: int, num_sides: int
+) -> None:
+    for output in range(len(words)):
+        strip, lane = _place_of(output, side, num_sides)
+        # A constant width lets the compiler unroll the inner loops.
+        if width == 8:
+            _pack_row(words[output], 8, shift, planes, strip, lane)
+        elif width == 4:
+            _pack_row(words[output], 4, shift, planes, strip, lane)
+        elif width == 2:
+            _pack_row(words[output], 2, shift, planes, strip, lane)
+        else:
+            _pack_row(words[output], 1, shift, planes, strip, lane)
+
+
+@inline
+def _pack_row(
+    words: NDArray[np.int32], width: int, shift: int, planes: NDArray[np.int32], strip: int, lane: int
+) -> None:
+    lines_per_word = LINES // width
+    mask = ((1 << width) - 1) * 0x01010101
+    for plane in range(width):
+        target = planes[shift + plane, strip]
+        for unit in range(len(target)):
+            packed = 0
+            for slot in range(lines_per_word):
+                word = words[np.uint64(unit * LINES + plane * lines_per_word + slot)]
+                packed |= (word >> shift & mask) << slot * width
+            target[unit, lane] = packed
