@@ -13,6 +13,7 @@ from preheat_model.backends.cpu.compiling import CPU_FEATURES, CPU_NAME, announc
 from preheat_model.backends.cpu.matrices import MatrixLoader, Parts
 from preheat_model.backends.cpu.operations import RecordingBackend
 from preheat_model.backends.cpu.program import MODEL
+from preheat_model.backends.cpu.quantized.matmul import TILE_ROWS
 from preheat_model.backends.cpu.recorder import Buffer, Recorder, make_record
 from preheat_model.backends.cpu.thread_pool import ThreadPool
 from preheat_model.backends.cpu.tiles import MAX_ROWS
@@ -26,6 +27,7 @@ from preheat_model.quantized import Weight
 from preheat_model.spec import ModelSpec
 
 _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
+_ROUNDING_OF_BYTES = 2
 
 
 class _PanelPool(KvPool):
@@ -72,7 +74,9 @@ class CpuBackend(RecordingBackend):
 
     @property
     def rounding(self) -> float:
-        """With int8 weights, a projection's inputs are rounded too, though far more finely than int8 KV."""
+        """Quantized weights take their inputs in 8 bits. Those of int8 take 16, which is far finer than int8 KV."""
+        if self._matrices.rounds_to_bytes:
+            return _ROUNDING_OF_BYTES
         if self.has_int8_kv:
             return super().rounding
         return super().rounding * (4 if self.quantization == "int8" else 1)
@@ -80,7 +84,7 @@ class CpuBackend(RecordingBackend):
     @property
     def step_sizes(self) -> Sequence[int]:
         """Each count of rows up to a tile's height has its own machine code."""
-        return range(1, max(MAX_ROWS, dots.MAX_INT8_ROWS) + 2)
+        return range(1, max(MAX_ROWS, dots.MAX_INT8_ROWS, 2 * TILE_ROWS - 1) + 2)
 
     @property
     def bytes_per_weight(self) -> float:
