@@ -10,6 +10,7 @@ from preheat_model.errors import LoadError, first_line
 from preheat_model.families.registry import read_spec
 from preheat_model.gguf import names
 from preheat_model.hub import HubRepository
+from preheat_model.packing import Packing, read_packing
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Checkpoint:
 
     def require_supported(self) -> None:
         read_spec(self.read_json("config.json"))
+        self.packing()
+
+    def packing(self) -> Packing:
+        return read_packing(self.read_json("config.json"), self.read_json("hf_quant_config.json", required=False))
 
     def read_text(self, name: str) -> str:
         try:

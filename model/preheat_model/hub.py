@@ -23,7 +23,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
 ]
 # A copy that another program or version downloaded may lack these, and is still of use without the hub.
-_RARE_FILES = ["chat_template.json", "additional_chat_templates/*.jinja"]
+_RARE_FILES = ["chat_template.json", "additional_chat_templates/*.jinja", "hf_quant_config.json"]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _SUBFOLDERS = ["tokenizer*/*", "model*/*"]  # A star also matches a slash.
 

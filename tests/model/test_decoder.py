@@ -101,7 +101,6 @@ def test_rope_scaling_in_the_older_spelling_and_as_an_override():
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
-        ({"quantization_config": {"bits": 4}}, "Quantized"),
         ({"partial_rotary_factor": 0.5}, "rotates whole heads"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "RoPE scaling"),
         ({"rope_scaling": {"factor": 2}}, "both rope_type and factor"),

@@ -152,7 +152,6 @@ def test_real_configs_have_their_published_sizes(test_data, name):
     ("name", "changes", "reason"),
     [
         ("Qwen3.5-27B", {}, "architecture Qwen3_5ForConditionalGeneration is not supported"),
-        ("gpt-oss-20b", {"quantization_config": {"quant_method": "mxfp4"}}, "Quantized"),
         ("gpt-oss-20b", {"layer_types": ["chunked_attention"] * 24}, "type of layer 0"),
         ("gpt-oss-20b", {"num_experts_per_tok": 33}, "33 of 32"),
         ("gpt-oss-20b", {"num_hidden_layers": "many"}, "wrong kind"),

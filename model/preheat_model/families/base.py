@@ -21,6 +21,10 @@ class Source(NamedTuple):
     change: "Callable[[Tensor], Tensor] | None" = None
     is_side_by_side: bool = False
     """Whether it belongs to the model, and each layer has an equal share of its columns."""
+    is_transposed: bool = False
+    """Whether it is stored as [inputs, outputs]."""
+    is_interleaved: bool = False
+    """Whether the gate's outputs alternate with the up projection's."""
 
 
 def module(*names: str, change: "Callable[[Tensor], Tensor] | None" = None) -> Source:

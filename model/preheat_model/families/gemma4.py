@@ -121,8 +121,12 @@ _SOURCES: Sources = {
     "router_norm": parameter("router.scale", change=_router_norm),
     "router": module("router.proj"),
     "expert_scales": parameter("router.per_expert_scale"),
-    "expert_gate_up": parameter("experts.gate_up_proj", is_stacked=True),
-    "expert_down": parameter("experts.down_proj", is_stacked=True),
+    # Tools that quantize give each expert modules of its own.
+    "expert_gate_up": [
+        parameter("experts.gate_up_proj", is_stacked=True),
+        module("experts.{expert}.gate_proj", "experts.{expert}.up_proj"),
+    ],
+    "expert_down": [parameter("experts.down_proj", is_stacked=True), module("experts.{expert}.down_proj")],
     "layer_scale": parameter("layer_scalar"),
     "layer_input_embeddings": Source(("embed_tokens_per_layer",), is_side_by_side=True),
     "layer_input_projections": module("per_layer_model_projection"),

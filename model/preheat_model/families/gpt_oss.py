@@ -1,6 +1,6 @@
 """gpt-oss: experts with biases, a window in every other layer, and a sink for each head."""
 
-from preheat_model.families.base import Family, Gguf, module, parameter
+from preheat_model.families.base import Family, Gguf, Source, module, parameter
 from preheat_model.families.config import Config
 from preheat_model.spec import Activation, ExpertsSpec, LayerSpec, ModelSpec
 
@@ -20,6 +20,10 @@ def describe(config: Config) -> ModelSpec:
     return config.model(layer)
 
 
+def _stacked(name: str) -> Source:
+    return parameter(name, is_stacked=True)._replace(is_transposed=True)
+
+
 _DEFAULTS = {
     "head_dim": 64, "attention_bias": True, "sliding_window": 128, "rope_theta": 150_000, "rms_norm_eps": 1e-5,
     "swiglu_alpha": 1.702, "swiglu_limit": 7.0,
@@ -27,13 +31,8 @@ _DEFAULTS = {
 _SOURCES = {
     "sinks": parameter("self_attn.sinks"),
     "router": module("mlp.router"),
-    # The experts are stored as [inputs, outputs], and the outputs of the gate alternate with the up projection's.
-    "expert_gate_up": parameter(
-        "mlp.experts.gate_up_proj",
-        is_stacked=True,
-        change=lambda stored: stored.t().unflatten(0, (-1, 2)).transpose(0, 1).flatten(0, 1),
-    ),
-    "expert_down": parameter("mlp.experts.down_proj", is_stacked=True, change=lambda stored: stored.t()),
+    "expert_gate_up": _stacked("mlp.experts.gate_up_proj")._replace(is_interleaved=True),
+    "expert_down": _stacked("mlp.experts.down_proj"),
 }
 # Its first files do not say that YaRN's bounds are left unrounded.
 _GGUF = Gguf(

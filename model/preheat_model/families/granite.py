@@ -38,10 +38,12 @@ _EXPERT_SOURCES: Sources = {
     "expert_gate_up": [
         Source(("block_sparse_moe.input_linear",), is_stacked=True),
         parameter("block_sparse_moe.experts.gate_up_proj", is_stacked=True),
+        module("block_sparse_moe.experts.{expert}.gate_proj", "block_sparse_moe.experts.{expert}.up_proj"),
     ],
     "expert_down": [
         Source(("block_sparse_moe.output_linear",), is_stacked=True),
         parameter("block_sparse_moe.experts.down_proj", is_stacked=True),
+        module("block_sparse_moe.experts.{expert}.down_proj"),
     ],
 }
 

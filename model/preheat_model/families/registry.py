@@ -32,8 +32,6 @@ def read_spec(
         supported = ", ".join(sorted({each.model_types[0] for each in all_families().values()}))
         name = named[0] if named else raw.get("model_type")
         raise LoadError(f"The architecture {name} is not supported. Preheat runs these families: {supported}.")
-    if raw.get("quantization_config") or fields.get("quantization_config"):
-        raise LoadError("Quantized checkpoints are not supported. Use the model's 16-bit checkpoint.")
     config = Config(family.model_types[0], {**family.defaults, **fields}, rope_scaling, served_context)
     try:
         return family.describe(config)

@@ -93,13 +93,17 @@ def _safetensors_table(checkpoint: Checkpoint, *, for_output: bool) -> _Table:
         endings = (*_INPUT_NAMES, _OUTPUT_NAME)
     if not (name := next((name for ending in endings for name in files if name.endswith(ending)), None)):
         raise LoadError(_NO_TABLE)
+    table = safe_open(files[name], "numpy").get_slice(name)
+    has_packed_head = _OUTPUT_NAME not in name and any("lm_head." in other for other in files)
+    if table.get_dtype() not in ("BF16", "F16", "F32", "F64") or (for_output and has_packed_head):
+        raise LoadError("This table of embeddings is quantized. Use the model's 16-bit checkpoint, or a GGUF file.")
 
     def read_rows(start: int, stop: int) -> Floats:
         # The file is mapped again each time, so that what was read leaves our memory.
         with safe_open(files[name], "numpy") as tensors:
             return np.array(tensors.get_slice(name)[start:stop], np.float32)
 
-    return _Table(safe_open(files[name], "numpy").get_slice(name).get_shape()[0], read_rows)
+    return _Table(table.get_shape()[0], read_rows)
 
 
 def _gguf_table(checkpoint: "GgufCheckpoint", *, for_output: bool) -> _Table:

@@ -16,6 +16,21 @@ class Role(NamedTuple):
     is_bias: bool = False
 
 
+class StoredFormat(NamedTuple):
+    name: str
+    code_bits: int
+    scale_bits: float
+    """Those of scales and offsets, for each weight."""
+
+
+class Share(NamedTuple):
+    """Some of a model's weights."""
+
+    num_weights: int
+    format: StoredFormat | None = None
+    """None for floats."""
+
+
 class Weights(Protocol):
     @property
     def has_head(self) -> bool:

@@ -21,6 +21,7 @@ from preheat_model.weights.shapes import matrix_shapes
 
 _VERSION = 1  # Raise it with any change that moves a bit of a weight.
 _HEAD_BITS = 6
+_LEFT_AS_FLOATS = ("router", "layer_input_projections")
 _WEIGHTS_PER_CPU_JOB = 1 << 18  # These are few enough to stay in a core's cache.
 _WEIGHTS_PER_GPU_JOB = 1 << 24
 
@@ -59,9 +60,12 @@ def _has_finer_matrices(layer: int, num_layers: int) -> bool:
     return not 0 <= layer - num_layers // 2 < num_coarse
 
 
-class Int4Weights:
-    """Matrices that are stored in fewer than 8 bits stay as they are."""
+def is_rounded(code_bits: int) -> bool:
+    """A matrix that is stored in fewer bits stays as it is: a second rounding would lose much and save little."""
+    return code_bits >= 8
 
+
+class Int4Weights:
     def __init__(self, source: Weights, spec: ModelSpec, device: torch.device, num_threads: int) -> None:
         self._source = source
         self._spec = spec
@@ -85,14 +89,14 @@ class Int4Weights:
 
     def read_matrix(self, role: Role, outputs: int, inputs: int) -> Weight:
         stored = self._source.read_matrix(role, outputs, inputs)
-        if role.name == "router":
+        if role.name in _LEFT_AS_FLOATS:
             return stored
         is_tied = self._spec.tied_embeddings and not self.has_head
         is_head = role.name == "head" or (role.name == "embedding" and is_tied)
         results: list[Weight] = []
         for band in plan(self._spec, role, outputs, inputs, is_head=is_head):
             for part in parts_of(stored[band.rows.start : band.rows.stop]):
-                if isinstance(part, Quantized) and part.coding.bits < 8:
+                if isinstance(part, Quantized) and not is_rounded(part.coding.bits):
                     results.append(part)
                 else:
                     results.append(self._round(part, band.scheme, role, index=len(results)))
@@ -129,10 +133,17 @@ class Int4Weights:
         return rounded
 
 
-def int4_bytes(spec: ModelSpec) -> int:
+def mean_bits(spec: ModelSpec) -> float:
     bits = 0.0
     for role, outputs, inputs, copies, _ in matrix_shapes(spec):
         is_head = role.name == "head" or (role.name == "embedding" and spec.tied_embeddings)
-        bands = plan(spec, role, outputs, inputs, is_head=is_head)
-        bits += copies * inputs * sum(len(band.rows) * band.scheme.bits_per_weight for band in bands)
-    return int(bits / 8)
+        if role.name in _LEFT_AS_FLOATS:
+            bits += outputs * inputs * torch.finfo(torch.bfloat16).bits
+        else:
+            bands = plan(spec, role, outputs, inputs, is_head=is_head)
+            bits += copies * inputs * sum(len(band.rows) * band.scheme.bits_per_weight for band in bands)
+    return bits / spec.num_parameters
+
+
+def int4_bytes(spec: ModelSpec) -> int:
+    return int(spec.num_parameters * mean_bits(spec) / 8)

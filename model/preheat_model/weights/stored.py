@@ -1,23 +1,27 @@
 """Reads a checkpoint's safetensors files, under the names that its family uses."""
 
-from pathlib import Path
+import hashlib
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from preheat_model.checkpoint import Checkpoint
-from preheat_model.errors import LoadError, first_line
+from preheat_model.errors import LoadError
 from preheat_model.families.base import LLAMA_SOURCES, Source
 from preheat_model.families.registry import all_families
-from preheat_model.quantized import Weight
+from preheat_model.packing import NO_PACKING
+from preheat_model.quantized import Weight, expand, join
 from preheat_model.spec import ModelSpec
-from preheat_model.weights.base import Role
+from preheat_model.weights.base import Role, Share
 from preheat_model.weights.digest import digest_of_files
+from preheat_model.weights.files import TensorFiles
+from preheat_model.weights.unpacking.base import Module, part_name
+from preheat_model.weights.unpacking.choose import CODE_PARTS, has_no_use, read_module, share_of
 
 _TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 _HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 _DERIVED = "self_attn.rotary_emb."  # older checkpoints store their frequencies
+_ROWS_AT_ONCE = 1024
 
 
 class StoredWeights:
@@ -25,53 +29,77 @@ class StoredWeights:
         self._spec = spec
         self._family = all_families()[spec.family]
         self._sources = {**LLAMA_SOURCES, **self._family.sources}
-        self._files = checkpoint.weight_files()
-        self._file_of: dict[str, Path] = {}
-        for file in self._files:
-            try:
-                with safe_open(file, "pt") as tensors:
-                    self._file_of |= dict.fromkeys(tensors.keys(), file)
-            except (OSError, SafetensorError) as error:
-                raise LoadError(f"Cannot read {file}: {first_line(error)}") from None
-        self._unread = set(self._file_of)
-        self._prefix = next((each for each in _TEXT_PREFIXES if f"{each}norm.weight" in self._file_of), "model.")
-        self._head_name = next((name for name in _HEAD_NAMES if name in self._file_of), _HEAD_NAMES[0])
-        self.has_head = self._head_name in self._file_of
+        self._packing = checkpoint.packing()
+        self._files = TensorFiles(checkpoint.weight_files())
+        self._prefix = next((each for each in _TEXT_PREFIXES if f"{each}norm.weight" in self._files), "model.")
+        self._head_name = next(filter(self._has, _HEAD_NAMES), _HEAD_NAMES[0])
+        self.has_head = self._has(self._head_name)
 
     def read(self, role: Role, *shape: int) -> Tensor:
-        source, names = self._locate(role)
-        if not names:
-            return torch.ones(shape)
-        parts = [self._load(name, role.expert if source.is_stacked else None) for name in names]
-        if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
-            raise LoadError(f"{' and '.join(names)} differ in their number of inputs.")
-        tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
-        if source.change:
-            tensor = source.change(tensor)
-        if source.is_side_by_side and role.layer is not None:
-            tensor = tensor.tensor_split(len(self._spec.layers), dim=1)[role.layer]
-        if tensor.shape != shape:
-            raise LoadError(
-                f"{' with '.join(names)} has the shape {tuple(tensor.shape)}, but config.json implies {shape}."
-            )
-        return tensor
+        return expand(self._read(role, shape))
 
     def read_matrix(self, role: Role, outputs: int, inputs: int) -> Weight:
-        return self.read(role, outputs, inputs)
+        return self._read(role, (outputs, inputs))
+
+    def shares(self, role: Role, outputs: int, inputs: int) -> list[Share]:
+        """How the matrix is stored, found without reading it."""
+        _, modules = self._locate(role, inputs)
+        heights = [outputs // len(modules)] * len(modules)
+        if role.name == "qkv" and role.layer is not None and len(modules) == 3:
+            attention = self._spec.layers[role.layer].attention
+            heights = [attention.query_width, attention.kv_width // 2, attention.kv_width // 2]
+        return list(map(share_of, modules, heights))
 
     def require_all_read(self) -> None:
         layers = tuple(f"{self._prefix}layers.{index}." for index in range(len(self._spec.layers)))
-        for name in sorted(name for name in self._unread if name.startswith(layers)):
+        for name in sorted(name for name in self._files.unread if name.startswith(layers)):
             in_layer = name.removeprefix(f"{self._prefix}layers.").partition(".")[2]
-            if not in_layer.startswith((_DERIVED, *self._family.unused)):
-                raise LoadError(f"The checkpoint has a tensor {name}, which its config.json gives no use for.")
+            if in_layer.startswith((_DERIVED, *self._family.unused)) or has_no_use(name, self._files, self._packing):
+                continue
+            raise LoadError(f"The checkpoint has a tensor {name}, which its config.json gives no use for.")
+        self._files.close()
 
     def digest(self) -> bytes:
-        return digest_of_files(self._files)
+        digest = digest_of_files(self._files.paths)
+        if self._packing is NO_PACKING:
+            return digest
+        return hashlib.sha256(digest + self._packing.meaning().encode()).digest()
 
-    def _locate(self, role: Role) -> tuple[Source, list[str]]:
+    def _read(self, role: Role, shape: tuple[int, ...]) -> Weight:
+        source, modules = self._locate(role, shape[-1])
+        if not modules:
+            return torch.ones(shape)
+        names = [module.name for module in modules]
+        parts = [read_module(module) for module in modules]
+        if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+            raise LoadError(f"{' and '.join(names)} differ in their number of inputs.")
+        weight = join(parts)
+        if source.is_interleaved:
+            weight = weight[torch.arange(len(weight)).remainder(2).argsort(stable=True)]
+        if source.change:
+            weight = source.change(expand(weight))
+        if source.is_side_by_side and role.layer is not None:
+            weight = _columns(weight, role.layer, len(self._spec.layers))
+        if weight.shape != shape:
+            raise LoadError(
+                f"{' with '.join(names)} has the shape {tuple(weight.shape)}, but config.json implies {shape}."
+            )
+        return weight
+
+    def _locate(self, role: Role, inputs: int) -> tuple[Source, list[Module]]:
+        choices = self._choices(role)
+        source, names = next((choice for choice in choices if all(map(self._has, choice[1]))), choices[0])
+        if source.is_side_by_side and role.layer is not None:
+            inputs *= len(self._spec.layers)
+        expert = role.expert if source.is_stacked else None
+        return source, [
+            Module(self._files, self._packing, name, inputs, expert, source.is_transposed) for name in names
+        ]
+
+    def _choices(self, role: Role) -> list[tuple[Source, list[str]]]:
+        head = (Source(()), [self._head_name])
         if role.name == "head":
-            return Source(()), [self._head_name]
+            return [head]
         sources = self._sources[role.name]
         if role.layer is None or (isinstance(sources, Source) and sources.is_side_by_side):
             prefix = self._prefix
@@ -85,18 +113,16 @@ class StoredWeights:
             for source in (sources if isinstance(sources, list) else [sources])
         ]
         if role.name == "embedding" and self._spec.tied_embeddings:
-            choices.append((Source(()), [self._head_name]))
-        return next((choice for choice in choices if all(name in self._file_of for name in choice[1])), choices[0])
+            choices.append(head)
+        return choices
 
-    def _load(self, name: str, index: int | None) -> Tensor:
-        if name not in self._file_of:
-            raise LoadError(f"The checkpoint has no tensor {name}.")
-        self._unread.discard(name)
-        # Mapped anew for each tensor, so that pages already copied leave our resident memory.
-        with safe_open(self._file_of[name], "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(name)
-        if index is None:
-            return tensor
-        if index >= len(tensor):
-            raise LoadError(f"{name} has {len(tensor)} experts, which is fewer than config.json states.")
-        return tensor[index]
+    def _has(self, name: str) -> bool:
+        return any(part_name(name, part) in self._files for part in CODE_PARTS)
+
+
+def _columns(table: Weight, index: int, count: int) -> Tensor:
+    """One of `count` equal shares of the columns. A quantized table is never expanded whole."""
+    if isinstance(table, Tensor):
+        return table.tensor_split(count, dim=1)[index]
+    pieces = (expand(table[start : start + _ROWS_AT_ONCE]) for start in range(0, len(table), _ROWS_AT_ONCE))
+    return torch.cat([piece.tensor_split(count, dim=1)[index].clone() for piece in pieces])

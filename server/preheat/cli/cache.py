@@ -49,7 +49,7 @@ def clear_cache(database: Database, selection: Selection) -> None:
 
 def show_size(model: str, num_tokens: int | None, *, has_int8_kv: bool, as_json: bool) -> None:
     raw = Checkpoint.fetch_any(model).read_json("config.json")
-    spec = read_spec(raw | {"quantization_config": None})  # Quantized weights do not change the KV.
+    spec = read_spec(raw)
     per_token = spec.kv_bytes_per_token(itemsize=1 if has_int8_kv else 2)
     num_tokens = num_tokens or spec.max_context
     storing = (layer.attention for layer in spec.layers if layer.attention.kv_width)

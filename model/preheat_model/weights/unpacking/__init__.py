@@ -1,0 +1,1 @@
+"""One reader for each quantized format of safetensors files. Each gives `Quantized`, and rounds nothing."""
