@@ -12,8 +12,8 @@ from preheat_model.checkpoint import Checkpoint
 from preheat_model.errors import LoadError, first_line
 from preheat_model.families.base import Gguf
 from preheat_model.families.registry import read_spec
-from preheat_model.gguf.config import common_fields, family_of, own_keys, read_config
-from preheat_model.gguf.header import CutError, Header, StoredTensor, read_header
+from preheat_model.gguf.config import common_fields, family_of, read_config
+from preheat_model.gguf.header import Header, StoredTensor, read_header
 from preheat_model.gguf.names import parts_of
 from preheat_model.gguf.tokenizer import Vocabulary
 
@@ -64,10 +64,10 @@ class GgufCheckpoint(Checkpoint):
         metadata = self.metadata
         with self._naming_the_file():
             match name:
-                case "config.json" if required or self._format:
-                    return dict(self._config)
-                case "config.json":
-                    return common_fields(own_keys(metadata))
+                case "config.json" if required:
+                    return read_config(metadata, self.tensors, has_data=self.is_whole)
+                case "config.json":  # Whoever can do without it only wants sizes, which any architecture has.
+                    return common_fields(metadata, self.tensors)
                 case "generation_config.json":
                     stated = {field: metadata[key] for field, key in _SAMPLING_KEYS.items() if key in metadata}
                     return stated | {"eos_token_id": self._vocabulary.stop_token_ids()}
@@ -103,8 +103,7 @@ class GgufCheckpoint(Checkpoint):
                 if tensor.start < end:
                     raise LoadError(f"{tensor.file} is damaged: {tensor.name} overlaps the tensor before it.")
                 end = tensor.start + tensor.num_bytes
-                if end > tensor.file.stat().st_size:
-                    raise CutError(tensor.file, tensor.name)
+                tensor.require_in_file()
 
     @cached_property
     def _headers(self) -> list[Header]:
@@ -119,13 +118,6 @@ class GgufCheckpoint(Checkpoint):
                 ending = f"-{number + 1:05}-of-{count:05}.gguf"
                 raise LoadError(f"{file} is part {number + 1} of {count} of a model, so its name must end in {ending}.")
         return headers
-
-    @cached_property
-    def _config(self) -> dict[str, Any]:
-        family_of(self.metadata)
-        if self.is_whole:
-            self.require_whole()
-        return read_config(self.metadata, self.tensors, has_data=self.is_whole)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

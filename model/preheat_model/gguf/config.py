@@ -12,6 +12,7 @@ from preheat_model.families.registry import all_families
 from preheat_model.gguf.header import StoredTensor
 
 ROPE_TABLES = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_MAX_LAYERS = 10_000
 
 # By the name in config.json: the key, less the architecture's name.
 _KEYS = {
@@ -60,7 +61,7 @@ def family_of(metadata: Mapping[str, Any]) -> Family:
     return families[architecture]
 
 
-def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def _own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The architecture's keys, less its name. A list with one number for all layers becomes that number."""
     prefix = f"{metadata.get('general.architecture')}."
     keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
@@ -71,33 +72,34 @@ def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def common_fields(keys: Mapping[str, Any]) -> dict[str, Any]:
+def common_fields(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
     """What can be said of any architecture, also of one that cannot be served."""
-    return {field: keys[key] for field, key in _KEYS.items() if key in keys}
+    keys = _own_keys(metadata)
+    config = {field: keys[key] for field, key in _KEYS.items() if key in keys}
+    if embedding := tensors.get("token_embd.weight"):
+        config["vocab_size"] = embedding.shape[0]
+    else:
+        config["vocab_size"] = metadata["tokenizer.ggml.tokens"].count
+    return config | {"tie_word_embeddings": "output.weight" not in tensors}
 
 
 def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor], *, has_data: bool) -> dict[str, Any]:
     family = family_of(metadata)
     assert family.gguf
-    keys = own_keys(metadata)
+    keys = _own_keys(metadata)
     if has_data:
         keys |= {name: tensors[name].floats().tolist() for name in ROPE_TABLES if name in tensors}
     for key, value in _ONLY_VALUES.items():
         if keys.get(key, value) != value:
             raise LoadError(f"This model sets {key} to {keys[key]}, which is not supported.")
 
-    config = common_fields(keys)
+    config = common_fields(metadata, tensors)
     config["model_type"] = family.model_types[0]
     config["num_hidden_layers"] = keys["block_count"] - keys.get("nextn_predict_layers", 0)
-    if has_data and config["num_hidden_layers"] > len(tensors):
-        raise LoadError(f"It has {len(tensors)} tensors, which are too few for its {keys['block_count']} layers.")
+    if not 0 < config["num_hidden_layers"] <= keys["block_count"] <= _MAX_LAYERS:
+        raise ValueError(f"it states {keys['block_count']} layers")
     config.setdefault("head_dim", keys["embedding_length"] // keys["attention.head_count"])
     config.setdefault("num_key_value_heads", keys["attention.head_count"])
-    if embedding := tensors.get("token_embd.weight"):
-        config["vocab_size"] = embedding.shape[0]
-    else:
-        config["vocab_size"] = metadata["tokenizer.ggml.tokens"].count
-    config["tie_word_embeddings"] = "output.weight" not in tensors
     config["attention_bias"] = "blk.0.attn_output.bias" in tensors
     config["mlp_bias"] = "blk.0.ffn_down.bias" in tensors
     config["sliding_window"] = keys.get("attention.sliding_window") or None

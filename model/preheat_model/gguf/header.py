@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from numpy.typing import DTypeLike, NDArray
 
 from preheat_model.errors import LoadError, first_line
+from preheat_model.gguf.names import is_gguf
 
 _LENGTH = struct.Struct("<Q")
 _ARRAY_START = struct.Struct("<IQ")
@@ -70,6 +71,7 @@ class StoredTensor(NamedTuple):
 
     def rows(self) -> NDArray[np.uint8]:
         """[..., bytes of a row]. It is mapped anew each time, so that what was read leaves our resident memory."""
+        self.require_in_file()
         return np.asarray(np.memmap(self.file, np.uint8, "c", self.start, (*self.shape[:-1], self.row_bytes)))
 
     def floats(self, rows: slice = slice(None)) -> NDArray[np.float32]:
@@ -77,6 +79,10 @@ class StoredTensor(NamedTuple):
             return np.array(gguf.dequantize(self.rows()[rows], self.type), np.float32)
         except NotImplementedError:
             raise self.unsupported(self.type.name) from None
+
+    def require_in_file(self) -> None:
+        if self.start + self.num_bytes > self.file.stat().st_size:
+            raise CutError(self.file, self.name)
 
     def require_supported(self) -> None:
         _, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
@@ -99,7 +105,9 @@ def read_header(file: Path) -> Header:
     try:
         with file.open("rb") as content:
             if content.read(4) != b"GGUF":
-                raise LoadError(f"{file} is not a GGUF file. It may be an error page, or a pointer of Git LFS.")
+                if is_gguf(file.name):
+                    raise LoadError(f"{file} is not a GGUF file. It may be an error page, or a pointer of Git LFS.")
+                raise LoadError(f"{file} is not a GGUF file. For another format, give the checkpoint's folder.")
         return _Reader(file).header()
     except OSError as error:
         raise LoadError(f"Cannot read {file}: {error.strerror or first_line(error)}.") from None
@@ -159,8 +167,10 @@ class _Reader(gguf.GGUFReader):
         for field in fields:
             *_, dimensions, type_id, offset = field.parts
             shape = tuple(reversed(dimensions.tolist()))
+            if not field.name.isprintable():
+                raise ValueError(f"a tensor is named {field.name[:80]!r}")
             if not 0 < len(shape) <= _MAX_DIMENSIONS or 0 in shape:
-                raise ValueError(f"the tensor {field.name!r} has no possible shape")
+                raise ValueError(f"the tensor {field.name} has no possible shape")
             start = int(start_offs) + int(offset[0])
             self._stored.append(StoredTensor(field.name, self._file, start, shape, int(type_id[0])))
 

@@ -33,8 +33,15 @@ def parts_of(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
-def model_name(file_name: str) -> str:
-    return Path(_SPLIT.sub(r"\1\4", file_name)).stem
+def model_name(model: str) -> str:
+    """What clients call it. That shows nothing of where a local model lies."""
+    name, tag = split_tag(model)
+    path = Path(name).expanduser()
+    if path.is_file():
+        return Path(_SPLIT.sub(r"\1\4", path.name)).stem
+    if path.is_dir():
+        return path.resolve().name + (f":{tag}" if tag else "")
+    return model
 
 
 def models_among(names: Iterable[str]) -> list[str]:

@@ -63,6 +63,7 @@ _ENDINGS = frozenset([
 ])  # fmt: skip
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+_ONE_SPACE_FIRST = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 
 
@@ -125,13 +126,18 @@ class Vocabulary:
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
-        definition: Json = {"decoder": {"type": "Sequence", "decoders": decoders}}
+        normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        definition: Json = {
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
         if self._get("add_space_prefix", self._kind == "llama"):
-            prefixing = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}
-            definition["pre_tokenizer"] = prefixing
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        else:
-            definition["normalizer"] = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+            # Mistral's templates write that space themselves, and its tokenizers add no second one.
+            if "[INST]" in ids or " [INST]" in self._metadata.get("tokenizer.chat_template", ""):
+                definition["pre_tokenizer"] = _ONE_SPACE_FIRST
+            else:
+                normalizers.append({"type": "Prepend", "prepend": "▁"})
         unknown = next((self._tokens[each] for each in self._ids_of(TokenType.UNKNOWN)), None)
         merges = self._merges_by_score(ids) if self._kind == "llama" else self._stored_merges()
         return definition | {"model": {"merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}}
@@ -159,7 +165,8 @@ class Vocabulary:
             # The converter demotes the special tokens that llama.cpp must show to its parsers, such as `<|channel>`.
             is_special = self._types[token_id] in _SPECIAL_TYPES or text.startswith("<|") or text.endswith("|>")
             strips_right = controls_strip_right and text not in _NEVER_STRIPPING
-            flags = {"special": is_special, "rstrip": strips_right, "lstrip": False}
+            strips_left = strips_right and self._get("pre") == "dbrx"  # Phi-4 strips both sides.
+            flags = {"special": is_special, "rstrip": strips_right, "lstrip": strips_left}
             added.append({"id": token_id, "content": text, "single_word": False, "normalized": False, **flags})
         return added
 

@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from fastapi import FastAPI
@@ -164,14 +163,8 @@ def _config_for(checkpoint: Checkpoint, settings: Settings) -> WorkerConfig:
 
 
 def _served_model(settings: Settings, config: WorkerConfig) -> ServedModel:
-    path = Path(settings.model).expanduser()
-    name = settings.model
-    if path.is_dir():
-        name = path.resolve().name
-    elif path.is_file():
-        name = model_name(path.name)
     return ServedModel(
-        settings.model_name or name,
+        settings.model_name or model_name(settings.model),
         config.checkpoint,
         vocab_size=config.model.vocab_size,
         template=read_text_file(settings.chat_template) if settings.chat_template else None,
