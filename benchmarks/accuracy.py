@@ -1,8 +1,9 @@
-"""How far a model's predictions on real text are from those of `transformers` in float32, with and without int8."""
+"""How far a model's predictions on real text are from those of `transformers` in float32, in each format."""
 
 import argparse
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,13 @@ import transformers
 from torch import Tensor
 
 from benchmarks.workloads import Prompts
-from preheat_model.backends.choose import choose_backend
+from preheat.engine.loading import backend_for, weights_for
+from preheat.engine.messages import WorkerConfig
 from preheat_model.batch import Batch, Chunk, pages_for
+from preheat_model.check.weight_bytes import bytes_held
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.decoder import Decoder
 from preheat_model.families.registry import read_spec
-from preheat_model.weights.stored import StoredWeights
 
 TEXT_TOKENS = 512
 TEXTS_OF_CATEGORY = {"summarization": 3, "rag": 3, "math_reasoning": 1, "translation": 1}
@@ -29,20 +31,22 @@ class Sample(NamedTuple):
 
 
 @torch.no_grad()
-def make_samples(folder: Path, prompts: Prompts) -> list[Sample]:
+def make_samples(folder: Path, prompts: Prompts, text_tokens: int = TEXT_TOKENS) -> list[Sample]:
     """Each category's questions are joined and cut into texts, which are spread evenly over the whole."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     texts = []
     for category, count in TEXTS_OF_CATEGORY.items():
         token_ids = torch.tensor(tokenizer.encode("\n\n".join(prompts.questions(category)), verbose=False))
-        texts += [part[:TEXT_TOKENS] for part in token_ids.chunk(count)]
+        texts += [part[:text_tokens] for part in token_ids.chunk(count)]
     return [Sample(text, model(text[None]).logits[0].log_softmax(-1)) for text in texts]
 
 
 def logits_of(decoder: Decoder, samples: list[Sample]) -> Iterator[Tensor]:
-    backend, pages = decoder.backend, range(pages_for(TEXT_TOKENS))
-    backend.allocate(len(pages), TEXT_TOKENS)
+    backend = decoder.backend
+    length = max(len(sample.token_ids) for sample in samples)
+    pages = range(pages_for(length))
+    backend.allocate(len(pages), length)
     for sample in samples:
         rows, start = [], 0
         for token_ids in sample.token_ids.split(backend.max_logit_rows):
@@ -68,19 +72,31 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--quantize-kv", choices=["int8"], help="for every row but that of transformers")
+    parser.add_argument("--formats", nargs="+", default=["default", "int8", "int4"], help="these, or GGUF files")
+    parser.add_argument("--text-tokens", type=int, default=TEXT_TOKENS, help="the length of each of the eight texts")
     parser.add_argument("--data", type=Path, default=os.environ.get("PREHEAT_TEST_DATA"), help="holds prompts/")
     options = parser.parse_args()
     if options.data is None:
         parser.error("name the folder that holds prompts/ with --data or PREHEAT_TEST_DATA")
     checkpoint = Checkpoint.fetch(options.model)
-    config = read_spec(checkpoint.read_json("config.json"))
-    samples = make_samples(checkpoint.folder, Prompts(options.data / "prompts"))
+    samples = make_samples(checkpoint.folder, Prompts(options.data / "prompts"), options.text_tokens)
     report("transformers", samples, (sample.expected for sample in samples))
-    for name, backend in (
-        ("default", choose_backend(config, options.device, quantize_kv=options.quantize_kv)),
-        ("int8", choose_backend(config, options.device, quantize="int8", quantize_kv=options.quantize_kv)),
-    ):
-        report(name, samples, logits_of(Decoder(config, StoredWeights(checkpoint, config), backend), samples))
+    for name in options.formats:
+        source = checkpoint if name in ("default", "int8", "int4") else Checkpoint.fetch(name)
+        config = WorkerConfig(
+            checkpoint=source,
+            model=read_spec(source.read_json("config.json")),
+            max_context=options.text_tokens,
+            device=options.device,
+            quantize=name if name in ("int8", "int4") else None,
+            quantize_kv=options.quantize_kv,
+        )
+        backend = backend_for(config)
+        started_at = time.perf_counter()
+        decoder = Decoder(config.model, weights_for(config, backend), backend)
+        seconds = time.perf_counter() - started_at
+        print(f"{Path(name).name}: {bytes_held(decoder) / 1e6:,.0f} MB, loaded in {seconds:.1f} s")
+        report(Path(name).name, samples, logits_of(decoder, samples))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 from preheat_model.backends.choose import choose_backend, host_threads
 from preheat_model.batch import Batch, Chunk, pages_for
 from preheat_model.check.bandwidth import measure_read_rate
+from preheat_model.check.weight_bytes import bytes_read_per_token
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.decoder import Decoder
 from preheat_model.families.registry import read_spec
@@ -50,7 +51,7 @@ def main() -> None:
 
     def read_rate(decoder: Decoder) -> float:
         seconds = median(step_seconds(decoder, 1, rng, clock) for _ in range(20))
-        return decoder.spec.active_parameters * decoder.backend.bytes_per_weight / seconds
+        return bytes_read_per_token(decoder) / seconds
 
     def arithmetic_rate(decoder: Decoder, num_tokens: int) -> float:
         work = num_tokens * (1 + num_tokens / 2 / decoder.spec.attention_break_even)

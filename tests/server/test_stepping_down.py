@@ -74,7 +74,8 @@ def test_a_wrong_kernel_never_serves_and_leaves_no_page(tiny_folder, tmp_path, p
 )
 def test_a_failure_while_serving(tiny_folder, tmp_path, planting, trigger, right_answer, fault, reason):
     with LiveServer(tiny_folder, "--no-preheat", **planting(fault)) as live:
-        assert live.http.get("/health").json() == {"status": "ready", "path": "cpu", "reason": None}
+        health = {"status": "ready", "path": "cpu", "reason": None, "quantization": None}
+        assert live.http.get("/health").json() == health
         assert ask(live).choices[0].message.content == right_answer
         (record,) = (tmp_path / "preheat" / "checks").iterdir()
         trigger.touch()

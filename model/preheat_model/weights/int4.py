@@ -143,7 +143,3 @@ def mean_bits(spec: ModelSpec) -> float:
             bands = plan(spec, role, outputs, inputs, is_head=is_head)
             bits += copies * inputs * sum(len(band.rows) * band.scheme.bits_per_weight for band in bands)
     return bits / spec.num_parameters
-
-
-def int4_bytes(spec: ModelSpec) -> int:
-    return int(spec.num_parameters * mean_bits(spec) / 8)

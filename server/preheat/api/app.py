@@ -52,7 +52,8 @@ def create_app(service: ChatService, rules: AccessRules, *, keep_alive_seconds: 
         if engine.state != "ready":
             return JSONResponse({"status": engine.state}, 503)
         reason = "; ".join(engine.reasons_for_path) or None
-        return JSONResponse({"status": "ready", "path": engine.require_info().path, "reason": reason})
+        info = engine.require_info()
+        return JSONResponse({"status": "ready", "path": info.path, "reason": reason, "quantization": info.quantization})
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -35,6 +35,7 @@ Preheat is serving {service.model.name}{" with RANDOM weights" if random_weights
 
   Console   {url}/
   Back end  {describe_path(service.engine)}
+  Weights   {describe_weights(service.engine)}
   Context   {context}{_describe_draft_model(service.engine)}
   Cache     {info.total_bytes_per_token:,} bytes per token{kv_format}; {", ".join(rooms)}
   Prompts   {_describe_storage(info.disk_folder, leftovers)}
@@ -49,10 +50,18 @@ Send this twice, and compare the `usage` of the replies:
 
 def describe_path(engine: Engine) -> str:
     info = engine.require_info()
-    weights = f" with {engine.config.quantize} weights" if engine.config.quantize else ""
-    lines = [f"{info.path}{weights}, on {info.device}; checked against float32"]
+    lines = [f"{info.path}, on {info.device}; checked against float32"]
     lines += (f"Slower than it could be, since {reason}." for reason in engine.reasons_for_path)
     return "\n            ".join(lines)
+
+
+def describe_weights(engine: Engine) -> str:
+    info = engine.require_info()
+    text = f"{format_bytes(info.weight_bytes)}, as {info.quantization or 'floats'}"
+    quantize = engine.config.quantize
+    if quantize and quantize not in (info.quantization or ""):
+        text += f"; --quantize {quantize} leaves these formats as they are"
+    return text
 
 
 def _describe_draft_model(engine: Engine) -> str:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 import uvloop
 
+from preheat.cli.banner import describe_weights
 from preheat.cli.timing import supervised, time_jobs, timing_config
 from preheat.engine.client import Engine
 from preheat.engine.messages import MeasureMemory, MemoryLimit, Ready, Starting
@@ -25,8 +26,6 @@ def run_check(settings: Settings) -> bool:
     configure_logging()
     config = replace(timing_config(settings), always_checks=True)
     notes = [f"{config.model.num_parameters / 1e6:,.0f} million parameters"]
-    if settings.quantize:
-        notes.append(settings.quantize)
     if settings.quantize_kv:
         notes.append(f"{settings.quantize_kv} KV")
     if settings.random_weights:
@@ -47,6 +46,7 @@ async def _check(engine: Engine) -> None:
     async with supervised(engine, _print_progress) as info:
         print()
         _print_fact("Device", info.device)
+        _print_fact("Weights", describe_weights(engine))
         await _print_speeds(engine, info)
 
 

@@ -57,9 +57,10 @@ def count_pages(backend: Backend, pool_bytes: int | None, page_bytes: int) -> in
     return pool_bytes // page_bytes
 
 
-def require_memory(needed: int, free: int, purpose: str) -> None:
+def require_memory(needed: int, free: int, purpose: str, advice: str = "") -> None:
     if needed > free:
-        raise LoadError(f"Too little memory {purpose}: {format_bytes(needed)} needed, {format_bytes(free)} free.")
+        sizes = f"{format_bytes(needed)} needed, {format_bytes(free)} free"
+        raise LoadError(f"Too little memory {purpose}: {sizes}.{advice}")
 
 
 def open_cache(

@@ -20,6 +20,7 @@ from preheat.engine.heartbeat import watching_progress
 from preheat.engine.messages import Deadline, DraftModelInfo, Ready, Starting, WorkerConfig
 from preheat.engine.runner import Runner
 from preheat.engine.scheduler import Limits, Scheduler
+from preheat.sizes import format_bytes
 from preheat_model import host
 from preheat_model.backends.base import Backend
 from preheat_model.backends.choose import choose_backend, host_threads
@@ -28,13 +29,15 @@ from preheat_model.batch import PAGE_SIZE
 from preheat_model.check.comparison import Comparison
 from preheat_model.check.probe import Probe
 from preheat_model.check.steps import Extent
+from preheat_model.check.weight_bytes import bytes_held
 from preheat_model.decoder import Decoder
 from preheat_model.errors import MismatchError
 from preheat_model.fingerprint import fingerprint
 from preheat_model.sampling.grammar import GrammarCompiler
 from preheat_model.weights.base import Weights
 from preheat_model.weights.choose import open_weights
-from preheat_model.weights.int4 import Int4Weights, int4_bytes
+from preheat_model.weights.footprint import Footprint, footprint, stored_shares
+from preheat_model.weights.int4 import Int4Weights
 from preheat_model.weights.random import RandomWeights
 
 Tell = Callable[[Starting | Deadline | Comparison], None]
@@ -49,6 +52,12 @@ class Placed(NamedTuple):
     @property
     def bytes_per_token(self) -> int:
         return self.config.model.kv_bytes_per_token(self.backend.kv_dtype.itemsize)
+
+    def footprint(self, quantize: str | None) -> Footprint:
+        """That of its weights, with this setting of `--quantize`."""
+        checkpoint = None if self.config.random_weights else self.config.checkpoint
+        shares = stored_shares(checkpoint, self.config.model)
+        return footprint(shares, self.config.model, quantize, self.backend.bytes_per_weight)
 
 
 def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple[Runner, Scheduler, Ready]:
@@ -105,6 +114,8 @@ def load(config: WorkerConfig, post: Post, tell: Tell = lambda _: None) -> tuple
         device=backend.describe_device(),
         obstacles=backend.obstacles,
         record_of_pass=record,
+        quantization=models[0].footprint(config.quantize).quantization,
+        weight_bytes=bytes_held(decoder),
         max_context=max_context,
         bytes_per_token=models[0].bytes_per_token,
         capacity_tokens=_capacity_tokens(cache, share),
@@ -163,16 +174,14 @@ def weights_for(config: WorkerConfig, backend: Backend) -> Weights:
 def require_room_for_weights(models: list[Placed]) -> int:
     """Refuse weights that do not fit, and return their size in bytes."""
     backend = models[0].backend
-    weight_bytes = sum(count_weight_bytes(*each) for each in models)
+    sizes = [each.footprint(each.config.quantize).num_bytes for each in models]
+    free_bytes = backend.memory.free_bytes()
+    advice = ""
+    if sum(sizes) > free_bytes and (smaller := models[0].footprint("int4").num_bytes + sum(sizes[1:])) <= free_bytes:
+        advice = f" With --quantize int4, they need {format_bytes(smaller)}."
     whose = "the model's" if len(models) == 1 else "the model's and the draft model's"
-    require_memory(weight_bytes, backend.memory.free_bytes(), f"on {backend.device} for {whose} weights")
-    return weight_bytes
-
-
-def count_weight_bytes(config: WorkerConfig, backend: Backend) -> int:
-    if config.quantize == "int4":
-        return int4_bytes(backend.spec)
-    return int(backend.spec.num_parameters * backend.bytes_per_weight)
+    require_memory(sum(sizes), free_bytes, f"on {backend.device} for {whose} weights", advice)
+    return sum(sizes)
 
 
 def _require_agreement(comparisons: Iterator[Comparison], record: Path, tell: Tell) -> None:

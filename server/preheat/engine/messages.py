@@ -218,6 +218,9 @@ class Ready:
     device: str
     obstacles: list[str]
     record_of_pass: Path
+    quantization: str | None
+    """The names of the weights' quantized formats."""
+    weight_bytes: int
     max_context: int
     bytes_per_token: int
     capacity_tokens: dict[str, int]

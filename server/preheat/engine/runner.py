@@ -13,6 +13,7 @@ from preheat.engine.step import Step
 from preheat_model.backends.choose import host_threads
 from preheat_model.batch import Batch, Chunk
 from preheat_model.check.bandwidth import measure_read_rate
+from preheat_model.check.weight_bytes import bytes_read_per_token
 from preheat_model.decoder import Decoder
 from preheat_model.sampling.choose import choose_sampler
 from preheat_model.sampling.grammar import GrammarCompiler, Mask, Matcher
@@ -55,7 +56,7 @@ class Runner:
         backend = self._decoder.backend
         with host_threads(num_threads):
             read_rate = measure_read_rate(backend.device, _MEASURED_BYTES)
-        return MemoryLimit(read_rate, int(backend.spec.active_parameters * backend.bytes_per_weight))
+        return MemoryLimit(read_rate, bytes_read_per_token(self._decoder))
 
     def compile_grammar(self, job: Job) -> Future[Matcher]:
         """Compile the job's grammar. Live jobs of one scope that have the same grammar share the result."""
