@@ -73,6 +73,10 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise LoadError(f"{self.folder / name} is not a JSON object: {error}") from None
 
+    def place_of(self, name: str) -> str:
+        """Where that file's content comes from, for a message."""
+        return f"the model's {name}"
+
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 

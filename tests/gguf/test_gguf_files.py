@@ -142,7 +142,7 @@ def test_a_damaged_header_loads_or_gives_one_line(tmp_path):
         except LoadError as error:
             refusals.append(str(error))
     assert len(refusals) > 30
-    assert all((str(file) in each or "tokenizer" in each) and each.isprintable() for each in refusals)
+    assert all(str(file) in each and each.isprintable() for each in refusals)
 
 
 def test_a_scale_that_is_not_a_number_names_its_tensor(tmp_path):

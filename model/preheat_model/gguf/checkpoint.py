@@ -54,6 +54,9 @@ class GgufCheckpoint(Checkpoint):
                 raise LoadError(f"{tensor.file} is damaged: the model has two tensors named {tensor.name}.")
         return tensors
 
+    def place_of(self, name: str) -> str:
+        return f"the {name.removesuffix('.json')} in {self.folder / self.name}"
+
     def has(self, name: str) -> bool:
         return name in _FILES
 

@@ -74,6 +74,12 @@ class StoredTensor(NamedTuple):
         self.require_in_file()
         return np.asarray(np.memmap(self.file, np.uint8, "c", self.start, (*self.shape[:-1], self.row_bytes)))
 
+    def read_into(self, target: NDArray[np.uint8], offset: int) -> None:
+        with self.file.open("rb") as content:
+            content.seek(self.start + offset)
+            if content.readinto(target.data) < target.nbytes:
+                raise CutError(self.file, self.name)
+
     def floats(self, rows: slice = slice(None)) -> NDArray[np.float32]:
         try:
             return np.array(gguf.dequantize(self.rows()[rows], self.type), np.float32)

@@ -40,7 +40,7 @@ class Tokenizer:
         try:
             self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(definition.text)
         except Exception as error:  # The library raises nothing narrower.
-            raise LoadError(f"Cannot read the model's tokenizer.json: {first_line(error)}") from None
+            raise LoadError(f"Cannot read {checkpoint.place_of('tokenizer.json')}: {first_line(error)}") from None
         config = checkpoint.read_json("special_tokens_map.json", required=False)
         config |= checkpoint.read_json("tokenizer_config.json", required=False)
         named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}

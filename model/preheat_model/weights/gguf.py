@@ -21,6 +21,7 @@ from preheat_model.spec import ModelSpec
 from preheat_model.weights.base import Role
 from preheat_model.weights.digest import digest_of_files
 from preheat_model.weights.gguf_blocks import unpack
+from preheat_model.weights.read_ahead import ReadAhead
 
 _ROWS_AT_ONCE = 1024
 
@@ -36,6 +37,7 @@ class GgufWeights:
         self._files = checkpoint.weight_files()
         self._tensors = checkpoint.tensors
         self._unread = set(self._tensors).difference(ROPE_TABLES)
+        self._ahead = ReadAhead(self._read_matrix, spec)
         self.has_head = "output.weight" in self._tensors
 
     def read(self, role: Role, *shape: int) -> Tensor:
@@ -44,19 +46,23 @@ class GgufWeights:
         source, tensors = self._locate(role)
         if not tensors:
             return torch.ones(shape)
-        expert = self._expert_of(role, source, tensors, 1)
+        self._require_experts(role, tensors, 1)
         self._require_shape(tensors, shape, is_stacked=source.is_stacked)
-        vector = torch.cat([torch.from_numpy(tensor.floats()[expert]) for tensor in tensors])
+        own = slice(None) if role.expert is None else role.expert
+        vector = torch.cat([torch.from_numpy(tensor.floats()[own]) for tensor in tensors])
         if (order := self._row_order(role, len(vector))) is not None:
             vector = vector[order]
         return source.change(vector) if source.change else vector
 
     def read_matrix(self, role: Role, outputs: int, inputs: int) -> Weight:
+        return self._ahead.read_matrix(role, outputs, inputs)
+
+    def _read_matrix(self, role: Role, outputs: int, inputs: int) -> Weight:
         source, tensors = self._locate(role)
         if source.is_side_by_side and role.layer is not None:
             self._require_shape(tensors, (outputs, inputs * len(self._spec.layers)), is_stacked=False)
             return _columns(tensors[0], role.layer * inputs, (role.layer + 1) * inputs)
-        expert = self._expert_of(role, source, tensors, 2)
+        self._require_experts(role, tensors, 2)
         self._require_shape(tensors, (outputs, inputs), is_stacked=source.is_stacked)
         order = self._row_order(role, outputs)
         parts = []
@@ -64,7 +70,7 @@ class GgufWeights:
         # Rows are joined and put in order while they are still packed, which moves fewer bytes.
         for (stored_type, factor), alike in groupby(tensors, lambda each: (each.type, self._factor_of(each, role))):
             run = list(alike)
-            rows = _concatenate([tensor.rows()[expert] for tensor in run])
+            rows = _packed_rows(run, role.expert)
             if order is not None:
                 rows = rows[order[start : start + len(rows)] - start]
             start += len(rows)
@@ -98,17 +104,13 @@ class GgufWeights:
         missing = next(name for name in choices[0] if name not in self._tensors)
         raise LoadError(f"{self._files[0]} has no tensor {missing}.")
 
-    def _expert_of(self, role: Role, source: Source, tensors: Sequence[StoredTensor], rank: int) -> tuple[int, ...]:
-        """The index of the role's part of each tensor."""
-        if not source.is_stacked:
-            return ()
-        assert role.layer is not None
-        assert role.expert is not None
+    def _require_experts(self, role: Role, tensors: Sequence[StoredTensor], rank: int) -> None:
+        if role.layer is None or role.expert is None:
+            return
         experts = self._spec.layers[role.layer].experts
         for tensor in tensors:
             if not experts or tensor.shape[:-rank] != (experts.num_experts,):
                 raise LoadError(f"{tensor.file}: {tensor.name} has another number of experts than the metadata states.")
-        return (role.expert,)
 
     def _require_shape(self, tensors: Sequence[StoredTensor], shape: tuple[int, ...], *, is_stacked: bool) -> None:
         found = [tensor.shape[is_stacked:] for tensor in tensors]
@@ -140,8 +142,17 @@ class GgufWeights:
         return float(factors[role.expert or 0])
 
 
-def _concatenate(parts: Sequence[NDArray[np.uint8]]) -> NDArray[np.uint8]:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _packed_rows(tensors: Sequence[StoredTensor], expert: int | None) -> NDArray[np.uint8]:
+    """Those of tensors of one type, one below the other."""
+    if len(tensors) == 1 and expert is None:
+        return tensors[0].rows()
+    rows = np.empty((sum(tensor.shape[-2] for tensor in tensors), tensors[0].row_bytes), np.uint8)
+    first = 0
+    for tensor in tensors:
+        own = rows[first : first + tensor.shape[-2]]
+        tensor.read_into(own, offset=(expert or 0) * own.nbytes)
+        first += len(own)
+    return rows
 
 
 def _scaled(part: Tensor | Quantized, factor: float) -> Tensor | Quantized:
@@ -157,7 +168,7 @@ def _require_finite(part: Tensor | Quantized, tensors: Sequence[StoredTensor]) -
     """GGUF has no checksums, but a stretch of rubbish nearly always holds such a scale."""
     if isinstance(part, Tensor):
         return
-    if not all(factors.coarse.isfinite().all() for factors in (part.scales, part.offsets) if factors):
+    if not all(factors.coarse.abs().max() < torch.inf for factors in (part.scales, part.offsets) if factors):
         names = " or ".join(tensor.name for tensor in tensors)
         raise LoadError(f"{tensors[0].file} is damaged: {names} has a scale that is not a number. Download it again.")
 

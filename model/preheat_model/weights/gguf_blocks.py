@@ -60,7 +60,8 @@ def unpack(rows: NDArray[np.uint8], stored_type: Type) -> Tensor | Quantized:
 
 def _field(blocks: Tensor, start: int, stop: int, dtype: torch.dtype = torch.uint8) -> Tensor:
     """A copy of these bytes of each block. All are copied as one item, which is much quicker than byte by byte."""
-    items = blocks.numpy()[:, start:stop].view(f"V{stop - start}").copy()
+    size = stop - start
+    items = blocks.numpy()[:, start:stop].view(f"u{size}" if size in (2, 4, 8) else f"V{size}").copy()
     return torch.from_numpy(items.view(np.uint8)).view(dtype)
 
 
@@ -78,7 +79,8 @@ def _spread(packed: Tensor, bits: int, run: int, into: Tensor | None = None) -> 
     mask = ((1 << bits) - 1) * (_EACH_BYTE if is_wide else 1)
     runs = into.numpy().view(f"V{run}").reshape(-1, count)
     for index in range(count):
-        runs[:, index] = ((source >> index * bits) & mask).view(f"V{run}").ravel()
+        numbers = source >> index * bits if index else source
+        runs[:, index] = (numbers & mask).view(f"V{run}").ravel()
     return into
 
 
