@@ -1,22 +1,30 @@
 """The inputs of a quantized projection: bytes with a scale for each span, or floats for weights in FP8.
 
-A row has a record for each chunk: the sum of each 32 inputs, the scale of each span, the sum of each 16 inputs, and
-then the inputs. The sums are those of the rounded inputs, and the weights' offsets are multiplied by them.
+A row has a record for each chunk: the scale of each span, the sums of each 16 and of each 32 rounded inputs, and then
+the inputs. Offsets are multiplied by the sums as floats. Zero points take them as pairs of 16-bit integers, one for the
+first two inputs of the lines and one for the last two.
 """
 
 from llvmlite import ir
 from numba import float32, types
 
 from preheat_model.backends.cpu.compiling import inline, kernel
-from preheat_model.backends.cpu.quantized.layout import CHUNK, UNIT, Format
+from preheat_model.backends.cpu.quantized.layout import CHUNK, LARGEST_INPUT, UNIT, Format
 from preheat_model.backends.cpu.vectors import (
+    F32,
+    FLOATS,
     I8,
+    I16,
+    I32,
     LANES,
     ROUNDER,
     WORDS,
     Pointer,
     Value,
     byte_pointer,
+    emit_pick,
+    halves,
+    half_pointer,
     lane_max,
     lane_sum,
     load,
@@ -28,13 +36,14 @@ from preheat_model.backends.cpu.vectors import (
     vector,
 )
 
-LARGEST_INPUT = 127
 UNROUNDED = 0  # This stands in the place of a span.
-# These are places in a record, counted in floats.
+# These are places in a record, counted in floats. A format reads as few lines of the cache as can be.
 SUMS_OF_32 = 0
 SCALES = 8
 SUMS_OF_16 = 16
-VALUES = 32
+PAIRS_OF_16 = 32
+PAIRS_OF_32 = 48
+VALUES = 64
 _SMALLEST_PEAK = 2.0**-100
 
 
@@ -52,10 +61,21 @@ def input_width(depth: int, span: int) -> int:
     return int(-(-depth // CHUNK) * record_size.py_func(span) + LANES)
 
 
-@primitive(types.void(byte_pointer, vector))
-def _store_low_bytes(builder: ir.IRBuilder, at: Value, values: Value) -> None:
-    low = builder.trunc(builder.bitcast(values, WORDS), ir.VectorType(I8, LANES))
-    builder.store(low, builder.bitcast(at, low.type.as_pointer()), align=1)
+@primitive(types.float32(vector, byte_pointer, half_pointer))
+def _store_rounded(builder: ir.IRBuilder, values: Value, bytes_at: Value, pair_at: Value) -> Value:
+    """Returns the sum."""
+
+    def store_as(integers: Value, element: ir.IntType, at: Value) -> None:
+        narrow = builder.trunc(integers, ir.VectorType(element, integers.type.count))
+        builder.store(narrow, builder.bitcast(at, narrow.type.as_pointer()), align=1)
+
+    rounder = FLOATS([ROUNDER] * LANES)
+    sums = builder.sub(builder.bitcast(builder.fadd(values, rounder), WORDS), builder.bitcast(rounder, WORDS))
+    store_as(sums, I8, bytes_at)
+    for halves_of_sums in ((range(8), range(8, 16)), (range(4), range(4, 8)), ((0, 2), (1, 3))):
+        sums = builder.add(*(emit_pick(builder, lanes, sums) for lanes in halves_of_sums))
+    store_as(sums, I16, pair_at)
+    return builder.sitofp(builder.add(*(builder.extract_element(sums, I32(lane)) for lane in range(2))), F32)
 
 
 @kernel
@@ -74,6 +94,9 @@ def prepare(source: Pointer, size: int, span: int, target: Pointer, scratch: Poi
                 _round_span(values, index, span, record)
         for unit in range(CHUNK // UNIT):
             record[SUMS_OF_32 + unit] = record[SUMS_OF_16 + 2 * unit] + record[SUMS_OF_16 + 2 * unit + 1]
+            pairs = halves(record + (PAIRS_OF_16 + 2 * unit))
+            for half in range(2):
+                halves(record + (PAIRS_OF_32 + unit))[half] = pairs[half] + pairs[half + 2]
 
 
 @inline
@@ -97,6 +120,6 @@ def _round_span(values: Pointer, index: int, span: int, record: Pointer) -> None
     scale = peak / float32(LARGEST_INPUT) + lane_sum(flaws)
     record[SCALES + index] = scale
     for k in range(index * span, (index + 1) * span, LANES):
-        shifted = load(values + k) * factor + splat(ROUNDER)
-        _store_low_bytes(signed_bytes(record + VALUES) + k, shifted)
-        record[SUMS_OF_16 + (k >> 4)] = lane_sum(shifted - splat(ROUNDER)) * scale
+        group = k >> 4
+        pair = halves(record + (PAIRS_OF_16 + group))
+        record[SUMS_OF_16 + group] = _store_rounded(load(values + k) * factor, signed_bytes(record + VALUES) + k, pair) * scale

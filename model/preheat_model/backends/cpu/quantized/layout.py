@@ -20,6 +20,8 @@ LINE_INPUTS = 4
 LINES = UNIT // LINE_INPUTS
 CHUNK = 256  # The kernels take this many inputs through all rows before they go on to the next.
 SMALLEST_GROUP = 16
+LARGEST_INPUT = 127
+LARGEST_SHORT = 32767
 _WHOLE_ROW = 1 << 30
 
 
@@ -96,9 +98,19 @@ class Format(NamedTuple):
         return self.coding.zero - 128 * self.is_signed
 
     @property
+    def subtracts_zero(self) -> bool:
+        """Whether sums start at minus the zero point times the inputs. Half a group's sum must then fit 16 bits."""
+        largest = max(self.zero, self.value_range - self.zero)
+        return bool(self.zero) and not self.is_signed and largest * LARGEST_INPUT * self.group_size // 2 <= LARGEST_SHORT
+
+    @property
+    def zero_in_offsets(self) -> int:
+        """Any other zero point is treated as one more offset."""
+        return 0 if self.subtracts_zero else self.zero
+
+    @property
     def has_offsets(self) -> bool:
-        """The kernels treat a zero point as one more offset."""
-        return bool(self.zero or self.levels[2])
+        return bool(self.zero_in_offsets or self.levels[2])
 
     def padded_depth(self, depth: int) -> int:
         return depth + -depth % self.span

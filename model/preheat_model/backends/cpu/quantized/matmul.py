@@ -15,7 +15,7 @@ from preheat_model.backends.cpu.packing import STRIP
 from preheat_model.backends.cpu.quantized import inputs
 from preheat_model.backends.cpu.quantized.layout import CHUNK, LINE_INPUTS, UNIT, Format
 from preheat_model.backends.cpu.quantized.panels import CopiedPanel, Copy, PackedPanel, Place, Strip, float8_as_floats
-from preheat_model.backends.cpu.quantized.products import Products, products_for
+from preheat_model.backends.cpu.quantized.products import Products, Row, products_for
 from preheat_model.backends.cpu.vectors import (
     F32,
     FLOATS,
@@ -41,9 +41,19 @@ Panel = PackedPanel | CopiedPanel
 
 @contextmanager
 def _loop(builder: ir.IRBuilder, count: Value | int) -> Iterator[Value]:
-    """Unrolled, these loops would keep more values than there are registers, so LLVM is not told their length."""
-    with cgutils.for_range(builder, emit_opaque(builder, I64(count)) if isinstance(count, int) else count) as loop:
-        yield loop.index
+    """It runs at least once. LLVM is not told its length, or it would unroll it and run out of registers."""
+    stop = emit_opaque(builder, I64(count)) if isinstance(count, int) else count
+    counter = cgutils.alloca_once_value(builder, I64(0))
+    body = builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.load(counter)
+    yield index
+    following = builder.add(index, I64(1))
+    builder.store(following, counter)
+    done = builder.append_basic_block()
+    builder.cbranch(builder.icmp_signed("<", following, stop), body, done)
+    builder.position_at_end(done)
 
 
 def _at_most(builder: ir.IRBuilder, value: Value, limit: int) -> Value:
@@ -111,11 +121,19 @@ class _Tile:
         for row, record in enumerate(self.records):
             yield row, emit_splat(self.builder, self.builder.load(moved(self.builder, record, (first, 1), (index, 1))))
 
-    def _add_products(self, group: Place, totals: list[Value]) -> None:
+    def _row(self, record: Value, group: Place) -> Row:
         builder = self.builder
         size = self.products.input_bytes
-        values = (builder.bitcast(moved(builder, each, (inputs.VALUES, 1)), I8.as_pointer()) for each in self.records)
-        rows = [moved(builder, each, (group.unit, UNIT * size), (group.first, size)) for each in values]
+        values = builder.bitcast(moved(builder, record, (inputs.VALUES, 1)), I8.as_pointer())
+        pairs = inputs.PAIRS_OF_32 if self.form.group_size == UNIT else inputs.PAIRS_OF_16
+        return Row(
+            inputs=moved(builder, values, (group.unit, UNIT * size), (group.first, size)),
+            pair_of_sums=moved(builder, record, (pairs, 1), (group.index(builder, self.form.group_size), 1)),
+        )
+
+    def _add_products(self, group: Place, totals: list[Value]) -> None:
+        builder = self.builder
+        rows = [self._row(record, group) for record in self.records]
         firsts = range(group.first, group.first + self.form.group_size, LINE_INPUTS)
         lines = [partial(self.panel.line, Place(group.unit, first)) for first in firsts]
         multiplier = partial(self.panel.multiplier, group) if self.form.has_integer_scales else None
@@ -194,6 +212,7 @@ def emit_read(builder: ir.IRBuilder, form: Format, arguments: list[Value]) -> No
             word = own(builder.bitcast(panel.line(Place(unit, first)), WORDS))
             codes = builder.bitcast(word, ir.VectorType(I8, LINE_INPUTS))
             values = float8_as_floats(builder, codes) if form.coding.is_float8 else builder.sitofp(codes, floats)
+            values = builder.fsub(values, floats([float(form.zero - form.zero_in_offsets)] * LINE_INPUTS))
             weights = builder.fmul(values, emit_splat(builder, own(panel.whole_scale(group)), LINE_INPUTS))
             if form.has_offsets:
                 weights = builder.fadd(weights, emit_splat(builder, own(panel.offset(group)), LINE_INPUTS))

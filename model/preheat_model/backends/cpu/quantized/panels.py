@@ -136,8 +136,8 @@ class PackedPanel:
     def offset(self, place: Place) -> Value:
         builder = self._builder
         terms = []
-        if self._form.zero:
-            terms.append(builder.fmul(self.whole_scale(place), FLOATS([float(-self._form.zero)] * LANES)))
+        if zero := self._form.zero_in_offsets:
+            terms.append(builder.fmul(self.whole_scale(place), FLOATS([float(-zero)] * LANES)))
         if _COARSE_OFFSETS in self._strip.levels:
             terms.append(self._both_levels(_COARSE_OFFSETS, _FINE_OFFSETS, place))
         return builder.fadd(*terms) if len(terms) > 1 else terms[0]

@@ -1,18 +1,19 @@
 """Each processor's way to multiply a group's lines by a few rows of inputs. All give the same exact integers."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, has_arm_dot_products
 from preheat_model.backends.cpu.dots import HAS_VNNI, in_pieces, intrinsic, repeated_word
-from preheat_model.backends.cpu.quantized.inputs import LARGEST_INPUT
-from preheat_model.backends.cpu.quantized.layout import LINE_INPUTS, Format
+from preheat_model.backends.cpu.quantized.layout import LARGEST_INPUT, LARGEST_SHORT, LINE_INPUTS, Format
 from preheat_model.backends.cpu.vectors import (
     F32,
     FLOATS,
     I8,
     I16,
+    I32,
     LANES,
     WORDS,
     Value,
@@ -26,12 +27,18 @@ from preheat_model.backends.cpu.vectors import (
 
 BYTES = ir.VectorType(I8, LANES * LINE_INPUTS)
 _PAIRS = ir.VectorType(I16, 2 * LANES)
-_LARGEST_SHORT = 32767
 _IS_X86 = "+avx2" in CPU_FEATURES
 _HAS_ARM_DOT_PRODUCTS = has_arm_dot_products()
 
 Line = Callable[[], Value]
 """Emits the reading of a line, which is put off so that it takes registers no sooner than it must."""
+
+
+class Row(NamedTuple):
+    """Addresses for one row and one group."""
+
+    inputs: Value
+    pair_of_sums: Value
 
 
 def look_up(builder: ir.IRBuilder, table: Sequence[int], codes: Value) -> Value:
@@ -65,10 +72,10 @@ class Products:
     def as_floats(self, total: Value) -> Value:
         return self.builder.sitofp(total, FLOATS)
 
-    def add_group(self, lines: list[Line], rows: list[Value], multiplier: Line | None, totals: list[Value]) -> None:
-        """`rows` are the addresses of the group's inputs, and `totals` are variables."""
+    def add_group(self, lines: list[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
+        """`totals` are variables, one for each row."""
         builder = self.builder
-        sums = [WORDS(None) for _ in rows]
+        sums = [self._start(row) for row in rows]
         for index, line in enumerate(lines):
             weights = line()
             for row, at in enumerate(rows):
@@ -77,8 +84,16 @@ class Products:
         for total, each in zip(totals, sums, strict=True):
             builder.store(builder.add(builder.load(total), builder.mul(each, scales)), total)
 
-    def _inputs(self, row: Value, line: int) -> Value:
-        return repeated_word(self.builder, moved(self.builder, row, (line, LINE_INPUTS)), I8)
+    def _start(self, row: Row) -> Value:
+        if not self.form.subtracts_zero:
+            return WORDS(None)
+        builder = self.builder
+        pair = builder.sext(emit_load(builder, row.pair_of_sums, ir.VectorType(I16, 2)), ir.VectorType(I32, 2))
+        total = builder.add(*(builder.extract_element(pair, I32(lane)) for lane in range(2)))
+        return emit_splat(builder, builder.mul(total, I32(-self.form.zero)))
+
+    def _inputs(self, row: Row, line: int) -> Value:
+        return repeated_word(self.builder, moved(self.builder, row.inputs, (line, LINE_INPUTS)), I8)
 
     def _add_line(self, sums: Value, weights: Value, inputs: Value) -> Value:
         builder = self.builder
@@ -117,11 +132,13 @@ class _Avx2Products(_X86Products):
         shorts = self.builder.trunc(scales, ir.VectorType(I16, LANES))
         return self.builder.bitcast(emit_pick(self.builder, (lane // 2 for lane in range(2 * LANES)), shorts), WORDS)
 
-    def add_group(self, lines: list[Line], rows: list[Value], multiplier: Line | None, totals: list[Value]) -> None:
+    def add_group(self, lines: list[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
         builder = self.builder
-        lines_per_run = _LARGEST_SHORT // (2 * LARGEST_INPUT * min(max(self.form.value_range, 1), 128))
+        lines_per_run = LARGEST_SHORT // (2 * LARGEST_INPUT * min(max(self.form.value_range, 1), 128))
+        if self.form.subtracts_zero:  # A sum may wrap around on the way, as long as it ends within range.
+            lines_per_run = len(lines)
         for first in range(0, len(lines), lines_per_run):
-            sums = [_PAIRS(None) for _ in rows]
+            sums = [self._start(row) for row in rows]
             for index, line in enumerate(lines[first : first + lines_per_run], first):
                 weights = line()
                 for row, at in enumerate(rows):
@@ -132,6 +149,12 @@ class _Avx2Products(_X86Products):
             for total, each in zip(totals, sums, strict=True):
                 widened = intrinsic(builder, "llvm.x86.avx2.pmadd.wd", 8, each, scales)
                 builder.store(builder.add(builder.load(total), widened), total)
+
+    def _start(self, row: Row) -> Value:
+        if not self.form.subtracts_zero:
+            return _PAIRS(None)
+        pairs = repeated_word(self.builder, row.pair_of_sums, I16)
+        return self.builder.mul(pairs, _PAIRS([-self.form.zero] * _PAIRS.count))
 
     def _pinned(self, sums: Value) -> Value:
         """Left free, LLVM would do a group's multiplications first, and run out of registers."""
@@ -151,14 +174,14 @@ class _FloatProducts(Products):
     def as_floats(self, total: Value) -> Value:
         return total
 
-    def add_group(self, lines: list[Line], rows: list[Value], multiplier: Line | None, totals: list[Value]) -> None:
+    def add_group(self, lines: list[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
         builder = self.builder
         for index, line in enumerate(lines):
             codes = line()
             for first in range(LINE_INPUTS):
                 column = emit_pick(builder, range(first, BYTES.count, LINE_INPUTS), codes)
                 weights = builder.fpext(float8_as_float16(builder, column), FLOATS)
-                for total, at in zip(totals, rows, strict=True):
+                for total, (at, _) in zip(totals, rows, strict=True):
                     factor = emit_load(
                         builder, moved(builder, at, (index * LINE_INPUTS + first, self.input_bytes)), F32
                     )
