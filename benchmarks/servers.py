@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -25,8 +26,16 @@ class Server(NamedTuple):
 
     def resident_bytes(self) -> int:
         """Over all of its processes, with shared pages counted once."""
-        family = [self.process, *self.process.children(recursive=True)] if self.process else []
-        return sum(getattr(info, "pss", info.uss) for info in (member.memory_full_info() for member in family))
+        infos = (member.memory_full_info() for member in self._family())
+        return sum(getattr(info, "pss", info.uss) for info in infos)
+
+    def peak_bytes(self) -> int:
+        """The sum of its processes' peaks, as Linux records them. It counts shared libraries once for each."""
+        statuses = (Path(f"/proc/{member.pid}/status").read_text() for member in self._family())
+        return sum(int(status.split("VmHWM:")[1].split()[0]) * 1024 for status in statuses)
+
+    def _family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)] if self.process else []
 
 
 def preheat_command(model: str, flags: str) -> str:

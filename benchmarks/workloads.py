@@ -7,7 +7,11 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer
+
 from benchmarks.client import Client, Messages, said_by
+
+LONG_TOKENS = 7950  # With a question and a template, this makes a prompt of about 8,000.
 
 
 class Figure(NamedTuple):
@@ -21,8 +25,10 @@ Results = dict[Figure, float]
 class Prompts:
     """Spec-Bench's questions and tau-bench's airline conversations. Another `variant` picks other ones."""
 
-    def __init__(self, folder: Path, variant: int = 0) -> None:
-        self._folder, self.variant = folder, variant
+    def __init__(self, folder: Path, variant: int = 0, tokenizer: Tokenizer | None = None) -> None:
+        self._folder = folder
+        self.variant = variant
+        self._tokenizer = tokenizer
 
     def questions(self, *categories: str) -> list[str]:
         return [row["turns"][0] for row in self._rows("spec_bench.jsonl") if row["category"] in categories]
@@ -32,6 +38,13 @@ class Prompts:
 
     def document(self) -> str:
         return "\n\n".join(self.pick(self.questions("summarization"), 8))[:9000]
+
+    def long_document(self) -> str:
+        """It is cut with the model's tokenizer, and shares no text with `document`."""
+        assert self._tokenizer
+        text = "\n\n".join(self.pick(self.questions("rag"), 20))
+        _, stop = self._tokenizer.encode(text).offsets[LONG_TOKENS]
+        return text[:stop]
 
     def pick(self, items: list[Any], count: int) -> list[Any]:
         return [items[(self.variant * count + index) % len(items)] for index in range(count)]
@@ -66,6 +79,14 @@ async def document(client: Client, prompts: Prompts) -> Results:
     return results
 
 
+async def long(client: Client, prompts: Prompts) -> Results:
+    timing = await client.time(said_by("user", f"{prompts.long_document()}\n\nSummarize all of this at length."), 48)
+    return {
+        Figure("long cold, s", False): timing.first_token_seconds,
+        Figure("long, tokens/s", True): (timing.output_tokens - 1) / timing.decode_seconds,
+    }
+
+
 async def agent(client: Client, prompts: Prompts) -> Results:
     async def serve_customer(recording: Messages) -> int:
         history, tokens = [recording[0]], 0
@@ -90,4 +111,5 @@ WORKLOADS: dict[str, Callable[[Client, Prompts], Awaitable[Results]]] = {
     "batch": batch,
     "document": document,
     "agent": agent,
+    "long": long,
 }

@@ -23,8 +23,8 @@ from preheat_model.backends.cpu.vectors import (
     Value,
     byte_pointer,
     emit_pick,
-    halves,
     half_pointer,
+    halves,
     lane_max,
     lane_sum,
     load,
@@ -122,4 +122,6 @@ def _round_span(values: Pointer, index: int, span: int, record: Pointer) -> None
     for k in range(index * span, (index + 1) * span, LANES):
         group = k >> 4
         pair = halves(record + (PAIRS_OF_16 + group))
-        record[SUMS_OF_16 + group] = _store_rounded(load(values + k) * factor, signed_bytes(record + VALUES) + k, pair) * scale
+        record[SUMS_OF_16 + group] = (
+            _store_rounded(load(values + k) * factor, signed_bytes(record + VALUES) + k, pair) * scale
+        )

@@ -101,7 +101,9 @@ class Format(NamedTuple):
     def subtracts_zero(self) -> bool:
         """Whether sums start at minus the zero point times the inputs. Half a group's sum must then fit 16 bits."""
         largest = max(self.zero, self.value_range - self.zero)
-        return bool(self.zero) and not self.is_signed and largest * LARGEST_INPUT * self.group_size // 2 <= LARGEST_SHORT
+        return (
+            bool(self.zero) and not self.is_signed and largest * LARGEST_INPUT * self.group_size // 2 <= LARGEST_SHORT
+        )
 
     @property
     def zero_in_offsets(self) -> int:

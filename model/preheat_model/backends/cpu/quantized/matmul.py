@@ -132,7 +132,6 @@ class _Tile:
         )
 
     def _add_products(self, group: Place, totals: list[Value]) -> None:
-        builder = self.builder
         rows = [self._row(record, group) for record in self.records]
         firsts = range(group.first, group.first + self.form.group_size, LINE_INPUTS)
         lines = [partial(self.panel.line, Place(group.unit, first)) for first in firsts]
