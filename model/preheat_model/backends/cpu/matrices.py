@@ -1,5 +1,6 @@
 """Loads a weight as one part for each of its formats."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from preheat_model.backends.cpu.arena import Arena
 from preheat_model.backends.cpu.program import Op
 from preheat_model.backends.cpu.quantized import inputs
 from preheat_model.backends.cpu.quantized.layout import Format, has_kernels
-from preheat_model.backends.cpu.quantized.packing import pack
+from preheat_model.backends.cpu.quantized.packing import PackedMatrix
 from preheat_model.backends.quantization import Quantization
 from preheat_model.quantized import Quantized, Weight, expand, parts_of
 
@@ -37,6 +38,8 @@ class Part(NamedTuple):
     """Those of its record."""
     tensors: list[Tensor]
     format: Format | None = None
+    filling: Future[None] | None = None
+    """A quantized part is packed in the background."""
     input_order: Tensor | None = None
     first_output: int = 0
     num_outputs: int = 0
@@ -63,6 +66,8 @@ class MatrixLoader:
         self._num_threads = num_threads
         self._arena = Arena()
         self._packer = packing.Packer(self._arena)
+        self._background = ThreadPoolExecutor(1, "packing")  # It packs one matrix while the next is read.
+        self._filling: Future[None] | None = None
         self.longest_input = 0
         self.rounds_to_bytes = False
         """Whether any matrix so far takes its inputs in 8 bits."""
@@ -107,9 +112,15 @@ class MatrixLoader:
 
     def _load_quantized(self, weight: Quantized, is_gated: bool) -> Part:
         half = len(weight) // 2
-        tensors = pack([weight[:half], weight[half:]] if is_gated else [weight], self._arena)
-        form = Format.of(weight)
+        sides = [weight[:half], weight[half:]] if is_gated else [weight]
+        packed = PackedMatrix(sides, self._arena)
+        form = packed.format
+        if self._filling:
+            self._filling.result()  # Each waiting matrix holds a byte for every weight.
+        self._filling = self._background.submit(packed.fill, sides)
         span = inputs.span_of(form)
         self.rounds_to_bytes |= span != inputs.UNROUNDED
         order = None if weight.input_order is None else weight.input_order.long().clone()
-        return Part(InputForm(Op.QUANTIZE, span), {"weights": tensors[0]}, tensors, form, order)
+        return Part(
+            InputForm(Op.QUANTIZE, span), {"weights": packed.header}, packed.tensors, form, self._filling, order
+        )

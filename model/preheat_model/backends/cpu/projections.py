@@ -33,6 +33,8 @@ def fields_of_activation(activation: Activation) -> dict[str, Any]:
 
 
 def _fields_of(part: Part) -> dict[str, Any]:
+    if part.filling:
+        part.filling.result()
     placement = {"first_output": part.first_output, "num_outputs": part.num_outputs, "input_order": part.input_order}
     return part.fields | placement
 

@@ -23,34 +23,41 @@ _BITS_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _FLOAT8_NAN = 0x7F
 
 
-def pack(weights: Sequence[Quantized], arena: Arena) -> list[Tensor]:
-    """The header, then what it points to. Given a gate and an up projection, each strip gets a panel of both."""
-    form = Format.of(weights[0])
-    depth = form.padded_depth(weights[0].shape[1])
-    num_strips = -(-len(weights[0]) * len(weights) // STRIP)
-    planes = arena.take([form.coding.bits, num_strips, depth // UNIT, STRIP], torch.int32)
-    levels = [
-        arena.take([num_strips, -(-depth // level.num_inputs), STRIP], getattr(torch, level.dtype)) if level else None
-        for level in form.levels
-    ]
-    for side, weight in enumerate(weights):
-        codes = weight.codes
-        if excess := depth - codes.shape[1]:
-            codes = functional.pad(codes, (0, excess))
-        words = codes.contiguous().numpy().view(np.int32)
-        for field in form.fields:
-            _pack_field(words, *field, planes.numpy(), side, len(weights))
-        sources = list(level_tensors(weight))
-        if form.coding.is_float8:
-            sources[0] = _spoiled_where_nan(weight.scales.coarse, codes)
-        for source, target in zip(sources, levels, strict=True):
-            if source is not None and target is not None:
-                _pack_level(_bits(source.contiguous()), _bits(target), side, len(weights))
+class PackedMatrix:
+    """Given a gate and an up projection, each strip gets a panel of both."""
 
-    header = [planes.data_ptr(), planes[0].nbytes, depth // UNIT]
-    for level in levels:
-        header += (0, 0) if level is None else (level.data_ptr(), level.shape[1])
-    return [torch.tensor(header), planes, *(level for level in levels if level is not None)]
+    def __init__(self, weights: Sequence[Quantized], arena: Arena) -> None:
+        """This only takes the memory."""
+        self.format = Format.of(weights[0])
+        self._depth = self.format.padded_depth(weights[0].shape[1])
+        num_units = self._depth // UNIT
+        num_strips = -(-len(weights[0]) * len(weights) // STRIP)
+        self._planes = arena.take([self.format.coding.bits, num_strips, num_units, STRIP], torch.int32)
+        self._levels = {
+            number: arena.take([num_strips, -(-self._depth // level.num_inputs), STRIP], getattr(torch, level.dtype))
+            for number, level in enumerate(self.format.levels)
+            if level
+        }
+        header = [self._planes.data_ptr(), self._planes[0].nbytes, num_units]
+        for level in map(self._levels.get, range(len(self.format.levels))):
+            header += (0, 0) if level is None else (level.data_ptr(), level.shape[1])
+        self.header = torch.tensor(header)
+        self.tensors = [self.header, self._planes, *self._levels.values()]
+
+    def fill(self, weights: Sequence[Quantized]) -> None:
+        for side, weight in enumerate(weights):
+            codes = weight.codes
+            if excess := self._depth - codes.shape[1]:
+                codes = functional.pad(codes, (0, excess))
+            words = codes.contiguous().numpy().view(np.int32)
+            for field in self.format.fields:
+                _pack_field(words, *field, self._planes.numpy(), side, len(weights))
+            sources = list(level_tensors(weight))
+            if self.format.coding.is_float8:
+                sources[0] = _spoiled_where_nan(weight.scales.coarse, codes)
+            for number, source in enumerate(sources):
+                if source is not None:
+                    _pack_level(_bits(source.contiguous()), _bits(self._levels[number]), side, len(weights))
 
 
 def _bits(numbers: Tensor) -> NDArray[Any]:
