@@ -51,7 +51,9 @@ def _store_part(
     dim: tl.constexpr,
 ) -> None:
     """A part is `dim` weighted means and then their log-sum-exp, padded to keep the alignment."""
-    k, part, total = tl.arange(0, sums.shape[1])[None, :], parts + place * (dim + 4), tl.where(total == 0, 1.0, total)
+    k = tl.arange(0, sums.shape[1])[None, :]
+    part = parts + place * (dim + 4)
+    total = tl.where(total == 0, 1.0, total)
     tl.store(part[:, None] + k, sums / total[:, None], mask=live[:, None] & (k < dim))
     tl.store(part + dim, peak + tl.log2(total), mask=live)
 
@@ -78,20 +80,29 @@ def attend_kernel(
     overlaps: tl.constexpr,
 ) -> None:
     let_next_start(overlaps)
-    head, piece = tl.program_id(0), pieces + tl.program_id(1) * _PIECE_FIELDS
-    pages, first_token, num_tokens = lists + tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
-    start, stop, first_part = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
-    row, k = tl.arange(0, block_rows), tl.arange(0, block_dim)[None, :]
-    live, num_heads = row < num_tokens * group, num_kv_heads * group
+    head = tl.program_id(0)
+    piece = pieces + tl.program_id(1) * _PIECE_FIELDS
+    pages = lists + tl.load(piece)
+    first_token = tl.load(piece + 1)
+    num_tokens = tl.load(piece + 2)
+    start = tl.load(piece + 3)
+    stop = tl.load(piece + 4)
+    first_part = tl.load(piece + 5)
+    row = tl.arange(0, block_rows)
+    k = tl.arange(0, block_dim)[None, :]
+    live = row < num_tokens * group
+    num_heads = num_kv_heads * group
     own_position = tl.load(positions + first_token + row // group, mask=live, other=0)
     last_seen = tl.minimum(own_position, stop - 1)
     wait_for_last(overlaps)
 
     if num_tokens > 0:  # a graph launches more programs than a step may need
         place = row // group * num_heads + head * group + row % group
-        at, stored = (first_token * num_heads + place)[:, None] * dim + k, live[:, None] & (k < dim)
+        at = (first_token * num_heads + place)[:, None] * dim + k
+        stored = live[:, None] & (k < dim)
         q = tl.load(queries + at, mask=stored, other=0.0)
-        peak, total = tl.full([block_rows], _NO_PEAK, tl.float32), tl.zeros([block_rows], tl.float32)
+        peak = tl.full([block_rows], _NO_PEAK, tl.float32)
+        total = tl.zeros([block_rows], tl.float32)
         sums = tl.zeros([block_rows, block_dim], tl.float32)
         for first_key in range(start, stop, block_keys):
             position = first_key + tl.arange(0, block_keys)
@@ -204,25 +215,34 @@ def merge_kernel(
 ) -> None:
     """One head of one token."""
     let_next_start(overlaps)
-    head, token, k = tl.program_id(0), tl.program_id(1), tl.arange(0, block_dim)
-    start, stop = tl.load(part_ends + token), tl.load(part_ends + token + 1)
+    head = tl.program_id(0)
+    token = tl.program_id(1)
+    k = tl.arange(0, block_dim)
+    start = tl.load(part_ends + token)
+    stop = tl.load(part_ends + token + 1)
     entry = start + tl.arange(0, block_parts)
     listed = tl.load(lists + entry, mask=entry < stop, other=0)
     wait_for_last(overlaps)
 
-    peak, total, sums = tl.full([], _NO_PEAK, tl.float32), tl.zeros([], tl.float32), tl.zeros([block_dim], tl.float32)
+    peak = tl.full([], _NO_PEAK, tl.float32)
+    total = tl.zeros([], tl.float32)
+    sums = tl.zeros([block_dim], tl.float32)
     if sinks is not None:  # a sink is one more part, whose means are zero
         peak = tl.load(sinks + head).to(tl.float32) * _TO_BASE_2
         total += 1
     for _ in range(start, stop, block_parts):
-        part, live = parts + (listed * num_heads + head) * (dim + 4), entry < stop
+        part = parts + (listed * num_heads + head) * (dim + 4)
+        live = entry < stop
         logs = tl.load(part + dim, mask=live, other=float("-inf"))
         means = tl.load(part[:, None] + k[None, :], mask=live[:, None] & (k[None, :] < dim), other=0.0)
         entry += block_parts
         listed = tl.load(lists + entry, mask=entry < stop, other=0)
         new_peak = tl.maximum(peak, tl.max(logs, 0))
-        shares, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        peak, total, sums = new_peak, total * fade + tl.sum(shares, 0), sums * fade + tl.sum(means * shares[:, None], 0)
+        shares = tl.exp2(logs - new_peak)
+        fade = tl.exp2(peak - new_peak)
+        peak = new_peak
+        total = total * fade + tl.sum(shares, 0)
+        sums = sums * fade + tl.sum(means * shares[:, None], 0)
     if has_int8_kv:
         sums = hadamard(sums, dim)
     if start < stop:

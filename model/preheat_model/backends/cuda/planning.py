@@ -77,7 +77,8 @@ def plan_attention(
 
 
 def _tiles(batch: Batch, max_tokens: int, taken: Sequence[range]) -> Iterator[Tile]:
-    starts, width = batch.chunk_starts.tolist(), batch.page_table.shape[1]
+    starts = batch.chunk_starts.tolist()
+    width = batch.page_table.shape[1]
     positions = batch.positions[batch.chunk_starts[:-1]].tolist()
     covered = [0] * len(positions)
     for first, last, start, stop in _shared_prefixes(batch, taken[0].start if taken else _MAX_SHARING_TOKENS):
@@ -111,7 +112,8 @@ def _without(tokens: range, taken: Sequence[range]) -> Iterator[range]:
 def _shared_prefixes(batch: Batch, num_tokens: int) -> Iterator[tuple[int, int, int, int]]:
     """(first chunk, last chunk + 1, first key, last key + 1) among the first tokens, outer prefixes first."""
     count = int(batch.chunk_starts.searchsorted(min(num_tokens, _MAX_SHARING_TOKENS), "right")) - 1
-    table, num_past = batch.page_table[:count], batch.positions[batch.chunk_starts[:count]]
+    table = batch.page_table[:count]
+    num_past = batch.positions[batch.chunk_starts[:count]]
     if count < 2 or not (table[1:, 0] == table[:-1, 0]).any():
         return
     differs = table[1:] != table[:-1]
@@ -125,14 +127,17 @@ def _shared_prefixes(batch: Batch, num_tokens: int) -> Iterator[tuple[int, int, 
             continue
         if (stop := min(between)) >= start + MIN_SHARED_KEYS:
             yield first, last, start, stop
-            start, depth = stop, depth + 1
+            start = stop
+            depth += 1
         edges = [index for index, length in enumerate(between, first + 1) if length < start + MIN_SHARED_KEYS]
         groups += ((left, right, start, depth) for left, right in pairwise([first, *edges, last]))
 
 
 def _cut(tiles: list[Tile], size: TileSize, owners: list[int]) -> list[Piece]:
     """`owners` gets the token of each new part."""
-    total, wanted, pieces = sum([tile[4] - tile[3] for tile in tiles]), size.count_wanted(len(tiles)), []
+    total = sum([tile[4] - tile[3] for tile in tiles])
+    wanted = size.count_wanted(len(tiles))
+    pieces = []
     for pages, first, num_tokens, start, stop, is_partial in tiles:
         count = (stop - start) * wanted // total or 1
         step = -((start - stop) // (count * KEY_BLOCK)) * KEY_BLOCK

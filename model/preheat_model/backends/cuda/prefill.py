@@ -57,7 +57,8 @@ def _gather_kernel(
     block_keys: tl.constexpr,
 ) -> None:
     """Keys stay in the stored basis, which is that of the queries. Values leave it."""
-    head, row = tl.program_id(0), tl.program_id(1) * block_keys + tl.arange(0, block_keys)
+    head = tl.program_id(0)
+    row = tl.program_id(1) * block_keys + tl.arange(0, block_keys)
     block = load_kv(kv, lists + pages, head, start + row, stop, num_slots, num_kv_heads, dim, block_dim)
     keys, values, key_scales, value_scales = block
     if kv.dtype.element_ty == tl.int8:
@@ -74,7 +75,9 @@ class DenseAttention:
     """The last is the size of a block, and the first the height of a strip."""
 
     def __init__(self, spec: AttentionSpec) -> None:
-        self._spec, self._block, self._strip = spec, self.squares[-1], self.squares[0]
+        self._spec = spec
+        self._block = self.squares[-1]
+        self._strip = self.squares[0]
         self._square_seconds: dict[int, float] = {}
         self._strip_seconds = self._paged_seconds_per_score = 0.0
 
@@ -109,8 +112,10 @@ class DenseAttention:
 
     def attend(self, queries: Tensor, kv: Tensor, lists: Tensor, run: Run, sinks: Tensor | None, out: Tensor) -> None:
         """Writes the run's rows of `out`."""
-        count, offset = len(run.tokens), run.position % self._block
-        rows, base = slice(run.tokens.start, run.tokens.stop), run.position - offset
+        count = len(run.tokens)
+        offset = run.position % self._block
+        rows = slice(run.tokens.start, run.tokens.stop)
+        base = run.position - offset
         queries, out = (each[rows].view(count, self._spec.num_heads, -1) for each in (queries, out))
         own = self._gather(out.dtype, kv, lists, run.pages, range(base, run.position + count), run.square)
         means, lse = self.fused_attention(_padded(queries, offset, run.square), *own, is_causal=True)
@@ -121,7 +126,8 @@ class DenseAttention:
             earlier = self._gather(out.dtype, kv, lists, run.pages, range(start, start + self._block), self._block)
             for strip, merged, merged_lse in strips:
                 means, part_lse = self.fused_attention(_padded(strip, 0, self._strip), *earlier, is_causal=False)
-                means, part_lse = means[: len(strip)], part_lse[: len(strip)]
+                means = means[: len(strip)]
+                part_lse = part_lse[: len(strip)]
                 merged.lerp_(means, (part_lse - merged_lse).sigmoid_()[..., None].to(means.dtype))
                 merged_lse.copy_(torch.logaddexp(merged_lse, part_lse))
         if sinks is not None:
@@ -136,13 +142,15 @@ class DenseAttention:
             return
         spec = self._spec
         squares = [size for size in self.squares if size < max_context + self._strip]
-        start, count = self._block * (max_context > self._block), squares[-1]
+        start = self._block * (max_context > self._block)
+        count = squares[-1]
         queries = like.new_empty(count, spec.num_heads * spec.head_dim, dtype=paged.dtype).normal_()
         kv = queries.new_empty(2, spec.num_kv_heads, start + count, spec.head_dim).normal_()
         if like.dtype == torch.int8:
             kv = _as_int8(kv)
         batch = Batch.of([Chunk(start, start + count, range(pages_for(start + count)))])
-        plan, out = plan_attention(batch, paged.tile_sizes), torch.empty_like(queries)
+        plan = plan_attention(batch, paged.tile_sizes)
+        out = torch.empty_like(queries)
         layout = Layout(Shape.of(batch, [plan]))
         inputs = layout.view(torch.from_numpy(layout.pack(batch, batch.positions, [plan], 0)).to(like.device))
 
@@ -164,7 +172,8 @@ class DenseAttention:
         if not (out - expected).norm() <= _MAX_DISAGREEMENT * expected.norm():
             logger.warning("Long prompts run without cuDNN, whose attention disagrees with the paged kernel's.")
             return
-        self._square_seconds, self._strip_seconds = square_seconds, strips_seconds / (count // self._strip)
+        self._square_seconds = square_seconds
+        self._strip_seconds = strips_seconds / (count // self._strip)
         self._paged_seconds_per_score = self.time(attend_paged) / count / (start + count / 2)
 
     def fused_attention(
@@ -190,7 +199,8 @@ class DenseAttention:
         self, dtype: torch.dtype, kv: Tensor, lists: Tensor, pages: int, positions: range, length: int
     ) -> Tensor:
         """[2, length, kv heads, dim], padded with zeros."""
-        kv_heads, dim = self._spec.num_kv_heads, self._spec.head_dim
+        kv_heads = self._spec.num_kv_heads
+        dim = self._spec.head_dim
         out = kv.new_empty(2, length, kv_heads, dim, dtype=dtype)
         _gather_kernel[kv_heads, length // _GATHERED_KEYS](
             kv, lists, out, pages, positions.start, positions.stop, length, kv.shape[2],

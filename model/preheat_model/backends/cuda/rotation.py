@@ -18,7 +18,8 @@ def load_turn(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The factors of each element of a head, and of its partner in the other half. Both are [rows, block_dim]."""
     k = tl.broadcast_to(tl.arange(0, block_dim)[None, :], num_rows, block_dim)
-    own, sines = tl.load(angles + k % (dim // 2)), tl.load(angles + dim // 2 + k % (dim // 2))
+    own = tl.load(angles + k % (dim // 2))
+    sines = tl.load(angles + dim // 2 + k % (dim // 2))
     crossed = tl.where(k < dim // 2, -sines, sines)
     if norm is not None:
         own *= tl.load(norm + k % dim).to(tl.float32)

@@ -64,10 +64,13 @@ def _rank_kernel(
     block: tl.constexpr,
     block_ranks: tl.constexpr,
 ) -> None:
-    column, place = tl.arange(0, block), tl.arange(0, block_ranks)
-    keys, live = _ordered(_load_row(values, column, width, 0.0)), column < width
+    column = tl.arange(0, block)
+    place = tl.arange(0, block_ranks)
+    keys = _ordered(_load_row(values, column, width, 0.0))
+    live = column < width
     floor = _bisect(keys, live.to(tl.int32), count)
-    above, tied = live & (keys > floor), live & (keys == floor)
+    above = live & (keys > floor)
+    tied = live & (keys == floor)
     # The best fill the list from its start. Those tied with the last one fill it from its end, as far as they fit.
     before = tl.cumsum(above.to(tl.int32) + (tied.to(tl.int32) << 16), 0)
     target = tl.where(above, (before & 0xFFFF) - 1, count - (before >> 16))
@@ -86,7 +89,8 @@ def _rank_kernel(
 def rank(values: Tensor, count: int) -> Tensor:
     """The columns of a short row's best values, the best first."""
     unsorted = values.new_empty(len(values), count, dtype=torch.int32)
-    out, (block, warps) = torch.empty_like(unsorted, dtype=torch.int64), _short_block(values)
+    out = torch.empty_like(unsorted, dtype=torch.int64)
+    block, warps = _short_block(values)
     _rank_kernel[(len(values),)](
         _aligned(values), unsorted, out, values.shape[1], count, block, MAX_RANKS, num_warps=warps
     )
@@ -97,7 +101,8 @@ def rank(values: Tensor, count: int) -> Tensor:
 def _short_floor_kernel(
     keys: tl.tensor, masses: tl.tensor, wanted: tl.tensor, out: tl.tensor, width: int, block: tl.constexpr
 ) -> None:
-    column, row = tl.arange(0, block), tl.program_id(0)
+    column = tl.arange(0, block)
+    row = tl.program_id(0)
     ordered = _ordered(_load_row(keys, column, width, 0.0))
     tl.store(out + row, _as_floor(_bisect(ordered, _load_row(masses, column, width, 0.0), tl.load(wanted + row))))
 
@@ -122,8 +127,11 @@ def _long_floor_kernel(
     """
     num_rounds: tl.constexpr = 32 // digit_bits
     num_digits: tl.constexpr = 1 << digit_bits
-    row, index, num_blocks = tl.program_id(0), tl.program_id(1), tl.cdiv(width, block)
-    this_round, digit = row * num_rounds + num_done, tl.arange(0, num_digits)
+    row = tl.program_id(0)
+    index = tl.program_id(1)
+    num_blocks = tl.cdiv(width, block)
+    this_round = row * num_rounds + num_done
+    digit = tl.arange(0, num_digits)
     floor = tl.full([], _LOWEST, tl.int32)
     if num_done > 0:
         each = tl.arange(0, block_blocks)[:, None]
@@ -135,7 +143,8 @@ def _long_floor_kernel(
         tl.store(out + row, _as_floor(floor))
     else:
         column = index * block + tl.arange(0, block)
-        ordered, own = _ordered(_load_row(keys, column, width, 0.0)), _load_row(masses, column, width, 0.0)
+        ordered = _ordered(_load_row(keys, column, width, 0.0))
+        own = _load_row(masses, column, width, 0.0)
         tried = floor ^ (digit << (32 - (num_done + 1) * digit_bits))
         weighed = tl.sum(tl.where(ordered[None, :] >= tried[:, None], own[None, :], 0.0), 1)
         tl.store(sums + (this_round * num_blocks + index) * num_digits + digit, weighed)
@@ -143,13 +152,15 @@ def _long_floor_kernel(
 
 
 def floor_at_mass(keys: Tensor, masses: Tensor, wanted: Tensor) -> Tensor:
-    (num_rows, width), out = keys.shape, keys.new_empty(len(keys), 1)
+    num_rows, width = keys.shape
+    out = keys.new_empty(len(keys), 1)
     operands = (_aligned(keys), _aligned(masses), wanted)
     if width <= SHORT_ROW:
         block, warps = _short_block(keys)
         _short_floor_kernel[(num_rows,)](*operands, out, width, block, num_warps=warps)
         return out
-    num_rounds, num_blocks = 32 // _DIGIT_BITS, -(-width // _BLOCK)
+    num_rounds = 32 // _DIGIT_BITS
+    num_blocks = -(-width // _BLOCK)
     floors = keys.new_empty(num_rows, num_rounds, dtype=torch.int32)
     sums = keys.new_empty(num_rows, num_rounds, num_blocks, 1 << _DIGIT_BITS)
     for num_done in range(num_rounds + 1):
@@ -178,8 +189,11 @@ def _softmax_kernel(
     block: tl.constexpr,
     block_blocks: tl.constexpr,
 ) -> None:
-    row, each, column = tl.program_id(0), tl.arange(0, block_blocks), tl.program_id(1) * block + tl.arange(0, block)
-    sums, live = sums + 2 * (row * tl.num_programs(1) + each), each < tl.num_programs(1)
+    row = tl.program_id(0)
+    each = tl.arange(0, block_blocks)
+    column = tl.program_id(1) * block + tl.arange(0, block)
+    sums += 2 * (row * tl.num_programs(1) + each)
+    live = each < tl.num_programs(1)
     peaks = tl.load(sums, mask=live, other=float("-inf"))
     peak = tl.max(peaks, 0)
     total = tl.sum(tl.load(sums + 1, mask=live, other=0.0) * tl.exp(peaks - peak), 0)
@@ -189,8 +203,10 @@ def _softmax_kernel(
 
 def softmax(logits: Tensor) -> Tensor:
     """Torch gives a row to one processor, which takes several times as long for one stream."""
-    logits, (num_rows, width) = _aligned(logits), logits.shape
-    grid, out = (num_rows, -(-width // _BLOCK)), torch.empty_like(logits)
+    logits = _aligned(logits)
+    num_rows, width = logits.shape
+    grid = (num_rows, -(-width // _BLOCK))
+    out = torch.empty_like(logits)
     sums = logits.new_empty(*grid, 2)
     _weigh_kernel[grid](logits, sums, width, _BLOCK)
     _softmax_kernel[grid](logits, sums, out, width, _BLOCK, triton.next_power_of_2(grid[1]))
@@ -207,7 +223,8 @@ def _pick_kernel(
     num_bits: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.arange(0, block)
+    row = tl.program_id(0)
+    column = tl.arange(0, block)
     shares = _load_row(weights, column, width, 0.0)
     whole = (shares / tl.sum(shares, 0) * 2.0 ** (62 - num_bits)).to(tl.int64)
     point = tl.sum(whole, 0) * tl.load(random_bits + row * bits_stride) >> num_bits
@@ -215,7 +232,8 @@ def _pick_kernel(
 
 
 def pick(weights: Tensor, random_bits: Tensor, num_bits: int) -> Tensor:
-    out, (block, warps) = weights.new_empty(len(weights), 1, dtype=torch.int64), _short_block(weights)
+    out = weights.new_empty(len(weights), 1, dtype=torch.int64)
+    block, warps = _short_block(weights)
     _pick_kernel[(len(weights),)](
         _aligned(weights),
         random_bits,
