@@ -50,6 +50,9 @@ class Factors(NamedTuple):
     def of_rows(self, rows: Tensor | slice) -> "Factors":
         return Factors(self.coarse[rows], None if self.fine is None else self.fine[rows])
 
+    def to(self, device: torch.device) -> "Factors":
+        return Factors(self.coarse.to(device), None if self.fine is None else self.fine.to(device))
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -72,6 +75,15 @@ class Quantized:
     def __getitem__(self, rows: Tensor | slice) -> Self:
         offsets = self.offsets.of_rows(rows) if self.offsets else None
         return replace(self, codes=self.codes[rows], scales=self.scales.of_rows(rows), offsets=offsets)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(
+            self,
+            codes=self.codes.to(device),
+            scales=self.scales.to(device),
+            offsets=self.offsets.to(device) if self.offsets else None,
+            input_order=None if self.input_order is None else self.input_order.to(device),
+        )
 
     def expand(self) -> Tensor:
         """[outputs, inputs] in float32. This defines the format, and every kernel is tested against it."""

@@ -34,7 +34,7 @@ def test_ragged_batches_with_and_without_graphs(folder, device):
 @pytest.mark.parametrize("folder", ["odd sizes"], indirect=True)
 def test_int8_in_steps_of_every_size(folder, device, monkeypatch):
     decoder, (token_ids,) = on_cuda(folder, device, "int8"), random_sequences([41])
-    monkeypatch.setattr(fused, "MAX_INT8_TOKENS", 18)
+    monkeypatch.setattr(fused, "MAX_PACKED_TOKENS", 18)
     chunks = [Chunk(start, stop, range(3), stop - start) for start, stop in pairwise([0, 19, 37, 40, 41])]
     logits = torch.cat([run(decoder, (token_ids, chunk)) for chunk in chunks])
     torch.testing.assert_close(logits, expected_logits(folder, [token_ids], "int8"), atol=1e-3, rtol=0)

@@ -47,7 +47,7 @@ def test_real_weights_on_real_text(smol_folder):
         decoder.head,
         *(m for layer in decoder.layers for m in (layer.qkv, layer.output, layer.mlp.gate_up, layer.mlp.down)),
     ]
-    stored = sum(matrix.weight.nbytes + matrix.scales.nbytes for matrix in matrices)
+    stored = sum(matrix.weight.nbytes for matrix in matrices)
     assert stored == decoder.spec.num_parameters * decoder.backend.bytes_per_weight
 
 

@@ -13,10 +13,11 @@ from torch import Tensor
 from preheat_model.backends.devices import driver_version
 from preheat_model.backends.memory import DeviceMemory
 from preheat_model.backends.operands import Attention, Experts, Matrix, Norm, Rows, Stored
+from preheat_model.backends.packed import Packed, in_one_format
 from preheat_model.backends.pool import KvPool
-from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, quantize
+from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, as_int8
 from preheat_model.batch import Batch, Chunk, Indices, pages_for
-from preheat_model.quantized import Weight, expand
+from preheat_model.quantized import Joined, Quantized, Weight
 from preheat_model.rope import Rotations, make_rotations
 from preheat_model.spec import Activation, AttentionSpec, ModelSpec, RopeSpec
 
@@ -150,8 +151,8 @@ class Backend(ABC):
 
     def load_matrix(self, weight: Weight, bias: Tensor | None = None, *, may_quantize: bool = True) -> Matrix:
         """`weight` is [outputs, inputs]."""
-        loaded, scales = self._load_weight(expand(weight), self.quantization if may_quantize else "none")
-        return Matrix(loaded, None if bias is None else self.load_vector(bias), scales, *weight.shape)
+        loaded = self._load_weight(weight, self.quantization if may_quantize else "none")
+        return Matrix(loaded, None if bias is None else self.load_vector(bias), *weight.shape)
 
     def load_gate_up(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """The gate's rows come first, then those of the up projection."""
@@ -161,10 +162,14 @@ class Backend(ABC):
         load = self.load_gate_up if is_gated else self.load_matrix
         return [load(*read(expert)) for expert in range(count)]
 
-    def _load_weight(self, weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor | None]:
-        if quantization == "int8":
-            return quantize(weight.to(self.device))
-        return (self.load_vector(weight), None)
+    def _load_weight(self, weight: Weight, quantization: Quantization) -> object:
+        if isinstance(weight, Joined):
+            weight = in_one_format(weight)
+        if isinstance(weight, Tensor) and quantization == "int8":
+            weight = as_int8(weight.to(self.device))
+        if isinstance(weight, Quantized):
+            return Packed.of(weight, self.device)
+        return self.load_vector(weight)
 
     # A step
 

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
-from preheat_model.backends.quantization import dequantize
 from preheat_model.quantized import Weight
 from preheat_model.spec import AttentionSpec, ExpertsSpec
 
@@ -20,18 +18,11 @@ Stored = tuple[Weight, Tensor | None]
 class Matrix(NamedTuple):
     """A projection's weights, in the layout of the back end that loaded them."""
 
-    weight: Tensor
+    weight: Any
+    """On plain torch and CUDA, floats or `Packed`."""
     bias: Tensor | None
-    scales: Tensor | None
-    """What to multiply the stored weights by. Plain floats have none."""
     num_outputs: int
     num_inputs: int
-
-    def read(self, outputs: Tensor | slice, dtype: torch.dtype) -> Tensor:
-        """Those outputs' weights as floats. It does not know the layouts of the CPU back end."""
-        if self.scales is None:
-            return self.weight[outputs]
-        return dequantize(self.weight[outputs], self.scales[outputs], self.num_inputs, dtype)
 
 
 class Norm(NamedTuple):

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from preheat_model.quantized import Coding, Factors, Quantized
+
 Quantization = Literal["none", "int8"]
 
 GROUP = 64
 INT8_BYTES_PER_WEIGHT = 1 + torch.bfloat16.itemsize / GROUP
 
 _LARGEST = 127
+_ZERO = 128
 _WEIGHTS_AT_ONCE = 1 << 24  # bounds the copies in float32
 
 
@@ -37,6 +40,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def dequantize(values: Tensor, scales: Tensor, depth: int, dtype: torch.dtype) -> Tensor:
-    """[outputs, depth]"""
-    return (values * scales.to(dtype)[..., None]).flatten(1)[:, :depth]
+def as_int8(weight: Tensor) -> Quantized:
+    values, scales = quantize(weight)
+    codes = values.flatten(1)[:, : weight.shape[1]].view(torch.uint8) ^ _ZERO
+    return Quantized(Coding(8, zero=_ZERO), codes, GROUP, Factors(scales))

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from preheat_model.backends import kv_int8
 from preheat_model.backends.base import Backend
 from preheat_model.backends.operands import Attention, Experts, Matrix, Norm
+from preheat_model.backends.packed import Packed
 from preheat_model.batch import PAGE_SIZE, Batch, Indices, pages_for
 from preheat_model.spec import SILU, Activation, AttentionSpec
 
@@ -34,22 +35,28 @@ class TorchBackend(Backend):
         return compute().float()
 
     def embed(self, table: Matrix) -> Tensor:
-        return table.read(self._token_ids.to(table.weight.device), self.dtype).to(self.device, self.dtype)
+        return self._read_rows(table, self._token_ids).to(self.dtype)
 
     def norm(self, rows: Tensor, norm: Norm) -> Tensor:
         return functional.rms_norm(rows.float(), norm.weight.shape, eps=norm.eps).to(self.dtype) * norm.weight
 
     def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
         """Weights that have to be converted or moved are taken a block at a time."""
-        if matrix.weight.dtype == inputs.dtype and matrix.weight.device == inputs.device:
-            return functional.linear(inputs, matrix.weight, matrix.bias)
+        weight = matrix.weight
+        if isinstance(weight, Tensor) and weight.dtype == inputs.dtype and weight.device == inputs.device:
+            return functional.linear(inputs, weight, matrix.bias)
         block_rows = max(_WEIGHTS_AT_ONCE // matrix.num_inputs, 1)
         products = []
         for start in range(0, matrix.num_outputs, block_rows):
-            weight = matrix.read(slice(start, start + block_rows), inputs.dtype)
-            products.append(functional.linear(inputs, weight.to(inputs)))
+            block = self._read_rows(matrix, slice(start, start + block_rows))
+            products.append(functional.linear(inputs, block.to(inputs.dtype)))
         product = torch.cat(products, dim=1)
         return product if matrix.bias is None else product + matrix.bias
+
+    def _read_rows(self, matrix: Matrix, rows: Tensor | slice) -> Tensor:
+        """Those outputs' weights, as floats."""
+        weight: Packed | Tensor = matrix.weight
+        return weight.unpack(rows).expand() if isinstance(weight, Packed) else weight[rows]
 
     def norm_project(self, hidden: Tensor, norm: Norm, matrix: Matrix) -> Tensor:
         return self.project(self.norm(hidden, norm), matrix)

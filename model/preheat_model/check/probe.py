@@ -11,11 +11,12 @@ from torch import Tensor
 
 from preheat_model.backends.base import Backend
 from preheat_model.backends.operands import Matrix
-from preheat_model.backends.quantization import Quantization, quantize
+from preheat_model.backends.quantization import Quantization, as_int8
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, pages_for
 from preheat_model.decoder import Decoder
 from preheat_model.layers import Layer
+from preheat_model.quantized import Weight, expand, parts_of
 from preheat_model.weights.base import Weights
 
 _NUM_SPREAD_POSITIONS = 56
@@ -30,10 +31,16 @@ _LARGEST_ERROR = 1e30
 class _StreamingBackend(TorchBackend):
     """Leaves the weights as the checkpoint has them, so that the model is never in memory twice."""
 
-    def _load_weight(self, weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor | None]:
-        if quantization == "int8":
-            return quantize(weight.to(self.device))
-        return weight, None
+    def _load_weight(self, weight: Weight, quantization: Quantization) -> Weight:
+        if isinstance(weight, Tensor) and quantization == "int8":
+            return as_int8(weight.to(self.device))
+        return weight
+
+    def _read_rows(self, matrix: Matrix, rows: Tensor | slice) -> Tensor:
+        """Codes are expanded on the device, which is far quicker at it than a GPU's host."""
+        block = matrix.weight[rows.cpu() if isinstance(rows, Tensor) else rows]
+        parts = [expand(part.to(self.device)) for part in parts_of(block)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def project(self, inputs: Tensor, matrix: Matrix) -> Tensor:
         """In float32 even between 16-bit operations, as a GPU's products are. A CPU is far slower in 16 bits."""

@@ -102,10 +102,10 @@ class CpuBackend(RecordingBackend):
 
     def load_matrix(self, weight: Weight, bias: Tensor | None = None, *, may_quantize: bool = True) -> Matrix:
         parts = self._matrices.load(weight, bias, self.quantization if may_quantize else "none")
-        return Matrix(Parts(parts), None, None, *weight.shape)
+        return Matrix(Parts(parts), None, *weight.shape)
 
     def load_gate_up(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self._matrices.load_gate_up(weight, bias, self.quantization), None, None, *weight.shape)
+        return Matrix(self._matrices.load_gate_up(weight, bias, self.quantization), None, *weight.shape)
 
     def run(self, compute: Callable[[], Buffer], batch: Batch, token_ids: Indices) -> Tensor:
         if self._threads is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from preheat_model.backends.base import Backend
-from preheat_model.backends.cuda import dense, fused, gpu, pointwise, rotation, weights
+from preheat_model.backends.cuda import dense, expanding, fused, gpu, pointwise, rotation
 from preheat_model.backends.cuda.experts import mix, stack
 from preheat_model.backends.cuda.fused import Projection
 from preheat_model.backends.cuda.graphs import Recorder
@@ -156,7 +156,7 @@ class CudaBackend(Backend):
     def embed(self, table: Matrix) -> Tensor:
         token_ids = self._inputs.token_ids
         hidden = token_ids.new_empty(len(token_ids), table.num_inputs, dtype=self.dtype)
-        return weights.embed(table, token_ids, self.drawn, hidden)
+        return expanding.embed(table, token_ids, self.drawn, hidden)
 
     def norm(self, rows: Tensor, norm: Norm) -> Tensor:
         return pointwise.norm(rows, norm)

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from preheat_model.backends.cuda import pointwise
+from preheat_model.backends.cuda.expanding import as_floats
 from preheat_model.backends.cuda.fused import Projection
-from preheat_model.backends.cuda.weights import as_floats
 
 
 def project(inputs: Tensor, projection: Projection) -> Tensor:

@@ -13,11 +13,21 @@ import triton.language as tl
 from torch import Tensor
 
 from preheat_model.backends.cuda import gpu, routing
-from preheat_model.backends.cuda.fused import finish, own_rows, rows_per_program
+from preheat_model.backends.cuda.codes import operands_of
+from preheat_model.backends.cuda.fused import finish, one_token_tile, own_rows
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.routing import Choices, Groups
-from preheat_model.backends.cuda.weights import load_scales, load_stored, load_weights, padded_depth, sum_products
+from preheat_model.backends.cuda.weights import (
+    input_of,
+    load_inputs,
+    load_stored,
+    padded_depth,
+    sum_runs,
+    widen,
+)
 from preheat_model.backends.operands import Experts, Matrix
+from preheat_model.backends.packed import Packed, Planes
+from preheat_model.errors import LoadError
 from preheat_model.spec import Activation
 
 _SUM_BLOCK = 1024
@@ -40,9 +50,9 @@ TILINGS = (Tiling(128, 16, 64, 128, 4), Tiling(512, 64, 64, 64, 4), Tiling(sys.m
 def _expert_gate_kernel(
     inputs: tl.tensor,
     chosen: tl.tensor,
-    weight: tl.tensor,
+    planes: tl.tuple,
+    form: tl.constexpr,
     bias: tl.tensor,
-    scales: tl.tensor,
     out: tl.tensor,
     width: tl.constexpr,
     depth: tl.constexpr,
@@ -56,12 +66,12 @@ def _expert_gate_kernel(
     wait_for_last(overlaps)
     block = tl.program_id(0)
     rank = tl.program_id(1)
-    first_row = tl.load(chosen + rank) * (2 * width)
+    expert = tl.load(chosen + rank)
+    first_row = expert * (2 * width)
     row, live = own_rows(block, width, activation, block_rows)
-    weights = load_stored(weight, first_row + row, live, 0, depth, block_depth)
-    factors = None if scales is None else load_scales(scales, first_row + row, live, 0, depth, block_depth)
-    k = tl.broadcast_to(tl.arange(0, block_depth)[None, :], block_rows, block_depth)
-    sums = sum_products(weights, factors, tl.load(inputs + k, mask=k < depth, other=0.0).to(tl.float32))
+    stored = load_stored(planes, form, first_row + row, live, 0, depth, block_depth)
+    x = load_inputs(inputs, planes, form, expert, 0, depth, block_rows, block_depth)
+    sums = tl.sum(sum_runs(stored, form, x), 1)
     if bias is not None:
         bias += first_row
     finish(sums[None, :], bias, None, out, block, rank, tl.num_programs(1), width, activation)
@@ -72,9 +82,9 @@ def _expert_down_kernel(
     inputs: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
-    weight: tl.tensor,
+    planes: tl.tuple,
+    form: tl.constexpr,
     bias: tl.tensor,
-    scales: tl.tensor,
     out: tl.tensor,
     width: tl.constexpr,
     depth: tl.constexpr,
@@ -91,11 +101,14 @@ def _expert_down_kernel(
     rank = index // block_rows
     output = tl.program_id(0) * block_rows + index % block_rows
     live = (rank < num_chosen) & (output < width)
-    row = tl.load(chosen + rank, mask=live, other=0) * width + output
+    expert = tl.load(chosen + rank, mask=live, other=0)
+    row = expert * width + output
     share = tl.load(shares + rank, mask=live, other=0.0)
-    weights = load_stored(weight, row, live, 0, depth, block_depth)
-    factors = None if scales is None else load_scales(scales, row, live, 0, depth, block_depth)
-    sums = sum_products(weights, factors, load_stored(inputs, rank, live, 0, depth, block_depth).to(tl.float32))
+    stored = load_stored(planes, form, row, live, 0, depth, block_depth)
+    k = tl.arange(0, block_depth)[None, :]
+    places = rank[:, None] * depth + input_of(planes, expert[:, None], k, depth)
+    x = tl.load(inputs + places, mask=live[:, None] & (k < depth), other=0.0)
+    sums = tl.sum(sum_runs(stored, form, x.to(tl.float32)), 1)
     if bias is not None:
         sums += tl.load(bias + row, mask=live, other=0.0).to(tl.float32)
     mixed = tl.sum(tl.reshape(sums * share, block_chosen, block_rows), 0)
@@ -107,9 +120,9 @@ def _grouped_kernel(
     inputs: tl.tensor,
     sizes: tl.tensor,
     members: tl.tensor,
-    weight: tl.tensor,
+    planes: tl.tuple,
+    form: tl.constexpr,
     bias: tl.tensor,
-    scales: tl.tensor,
     out: tl.tensor,
     num_tokens: int,
     width: tl.constexpr,
@@ -142,8 +155,10 @@ def _grouped_kernel(
         row, live = own_rows(block, width, activation, block_rows)
         sums = tl.zeros([block_choices, block_rows], tl.float32)
         for start in range(0, depth, block_depth):
-            x = load_stored(inputs, source, exists, start, depth, block_depth)
-            weights = load_weights(weight, scales, first_row + row, live, start, depth, block_depth)
+            k = start + tl.arange(0, block_depth)[None, :]
+            places = source[:, None].to(tl.int64) * depth + input_of(planes, expert, k, depth)
+            x = tl.load(inputs + places, mask=exists[:, None] & (k < depth), other=0.0)
+            weights = widen(load_stored(planes, form, first_row + row, live, start, depth, block_depth), form)
             sums = tl.dot(x, tl.trans(weights.to(x.dtype)), sums, input_precision="ieee")
         own_bias = None if bias is None else bias + first_row
         finish(sums, own_bias, None, out, block, choice.to(tl.int64)[:, None], num_choices, width, activation)
@@ -173,21 +188,20 @@ def _sum_choices_kernel(
 def stack(load: Callable[[int], Matrix], count: int) -> Matrix:
     """Each expert is copied to its place as it is loaded, so the device never holds a layer's experts twice."""
     first = load(0)
-
-    def room_for(part: Tensor) -> Tensor:
-        return part.new_empty(count * len(part), *part.shape[1:])
-
-    stacked = first._replace(
-        weight=room_for(first.weight),
-        bias=None if first.bias is None else room_for(first.bias),
-        scales=None if first.scales is None else room_for(first.scales),
-    )
+    parts = _tensors(first)
+    wholes = [None if part is None else part.new_empty(count * len(part), *part.shape[1:]) for part in parts]
     for expert in range(count):
         own = load(expert) if expert else first
-        for whole, part in zip(_tensors(stacked), _tensors(own), strict=True):
+        if _layout(own) != _layout(first):
+            raise LoadError(f"On a GPU a layer's experts must have one format, but experts 0 and {expert} differ.")
+        for whole, part in zip(wholes, _tensors(own), strict=True):
             if whole is not None and part is not None:
                 whole[expert * len(part) : (expert + 1) * len(part)] = part
-    return stacked
+    bias, words, *others = wholes
+    assert words is not None
+    if isinstance(first.weight, Packed):
+        return first._replace(weight=first.weight._replace(planes=Planes(words, *others)), bias=bias)
+    return first._replace(weight=words, bias=bias)
 
 
 def mix(inputs: Tensor, scores: Tensor, experts: Experts, num_tokens: Tensor) -> Tensor:
@@ -212,18 +226,18 @@ def _mix_one(inputs: Tensor, choices: Choices, experts: Experts) -> Tensor:
     (down,) = experts.down
     hidden_size = inputs.shape[1]
     gated = inputs.new_empty(spec.num_chosen, spec.mlp.width)
-    block_rows = max(2, rows_per_program(gate_up))
+    block_rows = max(2, one_token_tile(gate_up).num_rows)
     gpu.launch(
         _expert_gate_kernel, (triton.cdiv(gate_up.num_outputs, block_rows), spec.num_chosen),
-        inputs, choices.experts, *_tensors(gate_up), gated, spec.mlp.width, hidden_size, spec.mlp.activation,
-        block_rows, padded_depth(hidden_size), num_warps=8,
+        inputs, choices.experts, *operands_of(gate_up), gate_up.bias, gated, spec.mlp.width, hidden_size,
+        spec.mlp.activation, block_rows, padded_depth(hidden_size), num_warps=8,
     )  # fmt: skip
     out = inputs.new_empty(inputs.shape)
     block_chosen = triton.next_power_of_2(spec.num_chosen)
-    block_rows = max(1, rows_per_program(down) // block_chosen)
+    block_rows = max(1, one_token_tile(down).num_rows // block_chosen)
     gpu.launch(
         _expert_down_kernel, (triton.cdiv(hidden_size, block_rows),),
-        gated, *choices, *_tensors(down), out, hidden_size, spec.mlp.width, spec.num_chosen,
+        gated, *choices, *operands_of(down), down.bias, out, hidden_size, spec.mlp.width, spec.num_chosen,
         block_chosen, block_rows, padded_depth(spec.mlp.width), num_warps=8,
     )  # fmt: skip
     return out
@@ -243,7 +257,7 @@ def _project_groups(
     stage_bytes = tiling.block_depth * (tiling.block_choices + tiling.block_rows) * inputs.itemsize
     gpu.launch(
         _grouped_kernel, (triton.cdiv(matrix.num_outputs, tiling.block_rows), max_tiles),
-        inputs, *groups, *_tensors(matrix), out, num_tokens, width, matrix.num_inputs, activation,
+        inputs, *groups, *operands_of(matrix), matrix.bias, out, num_tokens, width, matrix.num_inputs, activation,
         num_experts, num_chosen, triton.next_power_of_2(num_experts),
         tiling.block_choices, tiling.block_rows, tiling.block_depth,
         num_warps=tiling.num_warps, num_stages=gpu.count_stages(stage_bytes, most=4),
@@ -252,4 +266,9 @@ def _project_groups(
 
 
 def _tensors(matrix: Matrix) -> tuple[Tensor | None, ...]:
-    return matrix.weight, matrix.bias, matrix.scales
+    planes = matrix.weight.planes if isinstance(matrix.weight, Packed) else [matrix.weight]
+    return matrix.bias, *planes
+
+
+def _layout(matrix: Matrix) -> object:
+    return operands_of(matrix)[1], [None if each is None else (each.dtype, each.shape) for each in _tensors(matrix)]

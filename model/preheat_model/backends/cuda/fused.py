@@ -11,19 +11,34 @@ import triton.language as tl
 from torch import Tensor
 
 from preheat_model.backends.cuda import gpu
+from preheat_model.backends.cuda.codes import operands_of
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
 from preheat_model.backends.cuda.pointwise import activate
-from preheat_model.backends.cuda.weights import load_scales, load_stored, load_weights, padded_depth, sum_products
+from preheat_model.backends.cuda.weights import (
+    input_of,
+    load_inputs,
+    load_stored,
+    padded_depth,
+    sum_runs,
+    widen,
+)
 from preheat_model.backends.operands import Matrix, Norm
+from preheat_model.backends.packed import Packed, low_bits
 from preheat_model.spec import Activation
 
 MAX_TOKENS = 16
-MAX_INT8_TOKENS = 256
+MAX_PACKED_TOKENS = 256
 """Past this a product is bound by arithmetic, so the weights are expanded once and left to cuBLAS."""
 
 _BYTES_PER_PROGRAM = 16384
 _PART_BLOCK_DEPTH = 128
 _MIN_PART_DEPTH = 3 * _PART_BLOCK_DEPTH  # with fewer rounds, the loads would not be pipelined
+
+
+class Tile(NamedTuple):
+    num_rows: int
+    depth: int
+    num_warps: int
 
 
 class Projection(NamedTuple):
@@ -41,7 +56,8 @@ def own_rows(
     """A block's rows of the matrix, and which of them exist. Under a gate, its rows and the up rows alternate."""
     row = block * block_rows + tl.arange(0, block_rows)
     if activation is not None:
-        live, row = row < 2 * width, row // 2 + row % 2 * width
+        live = row < 2 * width
+        row = row // 2 + row % 2 * width
     else:
         live = row < width
     return row, live
@@ -67,7 +83,8 @@ def finish(
         gates, ups = tl.split(tl.reshape(sums, sums.shape[0], sums.shape[1] // 2, 2))
         sums = activate(gates, ups, activation)
     column = block * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    place, stored = token * width + column, (token < num_tokens) & (column < width)
+    place = token * width + column
+    stored = (token < num_tokens) & (column < width)
     if residual is not None:
         sums += tl.load(residual + place, mask=stored, other=0.0).to(tl.float32)
     tl.store(out + place, sums, mask=stored)
@@ -77,9 +94,9 @@ def finish(
 def _one_token_kernel(
     inputs: tl.tensor,
     norm: tl.tensor,
-    weight: tl.tensor,
+    planes: tl.tuple,
+    form: tl.constexpr,
     bias: tl.tensor,
-    scales: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     eps: float,
@@ -90,24 +107,30 @@ def _one_token_kernel(
     block_depth: tl.constexpr,
     overlaps: tl.constexpr,
 ) -> None:
-    """Whole rows of weights are in registers by the time that the input arrives."""
+    """The first block of weights is in registers by the time that the input arrives."""
     let_next_start(overlaps)
     row, live = own_rows(tl.program_id(0), width, activation, block_rows)
-    weights = load_stored(weight, row, live, 0, depth, block_depth)
-    factors = None if scales is None else load_scales(scales, row, live, 0, depth, block_depth)
-    # In the weights' shape, so that all loads have one layout and no thread waits for another's.
-    k = tl.broadcast_to(tl.arange(0, block_depth)[None, :], block_rows, block_depth)
+    stored = load_stored(planes, form, row, live, 0, depth, block_depth)
     if norm is not None:
-        gains = tl.load(norm + k, mask=k < depth, other=0.0)
+        gains = load_inputs(norm, planes, form, 0, 0, depth, block_rows, block_depth)
     wait_for_last(overlaps)
 
-    x = tl.load(inputs + k, mask=k < depth, other=0.0).to(tl.float32)
-    if norm is not None:  # every program repeats it, which costs less than a kernel of its own
-        squares = tl.sum(x * x, 1)
-        x *= gains.to(tl.float32)
-    sums = sum_products(weights, factors, x)
+    sums = 0.0
+    squares = 0.0
+    for start in tl.static_range(0, depth, block_depth):
+        x = load_inputs(inputs, planes, form, 0, start, depth, block_rows, block_depth)
+        if norm is not None:  # every program repeats it, which costs less than a kernel of its own
+            squares += x * x
+            x *= gains
+        current = stored
+        if start + block_depth < depth:
+            stored = load_stored(planes, form, row, live, start + block_depth, depth, block_depth)
+            if norm is not None:
+                gains = load_inputs(norm, planes, form, 0, start + block_depth, depth, block_rows, block_depth)
+        sums += sum_runs(current, form, x)
+    sums = tl.sum(sums, 1)
     if norm is not None:
-        sums *= tl.rsqrt(squares / depth + eps)
+        sums *= tl.rsqrt(tl.sum(squares, 1) / depth + eps)
     finish(sums[None, :], bias, residual, out, tl.program_id(0), 0, 1, width, activation)
 
 
@@ -115,9 +138,9 @@ def _one_token_kernel(
 def _tokens_kernel(
     inputs: tl.tensor,
     norm: tl.tensor,
-    weight: tl.tensor,
+    planes: tl.tuple,
+    form: tl.constexpr,
     bias: tl.tensor,
-    scales: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     eps: float,
@@ -135,18 +158,21 @@ def _tokens_kernel(
     """With `parts`, a program covers only a part of the depth, and `_sum_parts_kernel` finishes the work."""
     let_next_start(overlaps)
     # Programs that read the same weights are neighbours, so all but the first find them in the cache.
-    token, block = (tl.program_id(0) * block_tokens + tl.arange(0, block_tokens))[:, None], tl.program_id(1)
+    token = (tl.program_id(0) * block_tokens + tl.arange(0, block_tokens))[:, None]
+    block = tl.program_id(1)
     row, live = own_rows(block, width, activation, block_rows)
     base = 0 if parts is None else tl.program_id(2) * part_depth
-    first = load_weights(weight, scales, row, live, base, depth, block_depth)
+    first = widen(load_stored(planes, form, row, live, base, depth, block_depth), form)
     wait_for_last(overlaps)
 
-    sums, squares = tl.zeros([block_tokens, block_rows], tl.float32), tl.zeros([block_tokens], tl.float32)
-    inputs, exists = inputs + token * depth, token < num_tokens
-    sums, squares = _accumulate(sums, squares, first, inputs, norm, exists, base, depth)
+    sums = tl.zeros([block_tokens, block_rows], tl.float32)
+    squares = tl.zeros([block_tokens], tl.float32)
+    inputs += token * depth
+    exists = token < num_tokens
+    sums, squares = _accumulate(sums, squares, first, planes, inputs, norm, exists, base, depth)
     for offset in range(block_depth, part_depth, block_depth):
-        weights = load_weights(weight, scales, row, live, base + offset, depth, block_depth)
-        sums, squares = _accumulate(sums, squares, weights, inputs, norm, exists, base + offset, depth)
+        weights = widen(load_stored(planes, form, row, live, base + offset, depth, block_depth), form)
+        sums, squares = _accumulate(sums, squares, weights, planes, inputs, norm, exists, base + offset, depth)
     if parts is not None:
         sums_at, squares_at = _places_of_part(
             parts, block, tl.program_id(2), tl.num_programs(2), block_tokens, block_rows
@@ -212,6 +238,7 @@ def _accumulate(
     sums: tl.tensor,
     squares: tl.tensor,
     weights: tl.tensor,
+    planes: tl.tuple,
     inputs: tl.tensor,
     norm: tl.tensor,
     exists: tl.tensor,
@@ -219,20 +246,25 @@ def _accumulate(
     depth: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     k = start + tl.arange(0, weights.shape[1])[None, :]
-    x = tl.load(inputs + k, mask=exists & (k < depth), other=0.0)
+    x = tl.load(inputs + input_of(planes, 0, k, depth), mask=exists & (k < depth), other=0.0)
     if norm is not None:
         squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
-        x *= tl.load(norm + k, mask=k < depth, other=0.0)
+        x *= tl.load(norm + input_of(planes, 0, k, depth), mask=k < depth, other=0.0)
     return tl.dot(x, tl.trans(weights.to(x.dtype)), sums, input_precision="ieee"), squares
 
 
-def rows_per_program(matrix: Matrix) -> int:
-    """For one token, whose programs each hold whole rows in their registers."""
-    return _BYTES_PER_PROGRAM // (padded_depth(matrix.num_inputs) * matrix.weight.itemsize)
+def one_token_tile(matrix: Matrix) -> Tile:
+    """A program of floats holds whole rows. With codes, a thread takes 16 bytes of each row, for the same inputs."""
+    depth = padded_depth(matrix.num_inputs)
+    if not isinstance(matrix.weight, Packed):
+        return Tile(max(_BYTES_PER_PROGRAM // (depth * matrix.weight.itemsize), 1), depth, 8)
+    depth_per_warp = 32 * 128 // low_bits(matrix.weight.coding.bits)
+    num_warps = min(max(depth // depth_per_warp, 1), 4)
+    return Tile(8, min(depth, num_warps * depth_per_warp), num_warps)
 
 
 def can_project(inputs: Tensor, matrix: Matrix) -> bool:
-    return len(inputs) <= (MAX_TOKENS if matrix.scales is None else MAX_INT8_TOKENS)
+    return len(inputs) <= (MAX_PACKED_TOKENS if isinstance(matrix.weight, Packed) else MAX_TOKENS)
 
 
 def project(inputs: Tensor, projection: Projection) -> Tensor:
@@ -242,12 +274,12 @@ def project(inputs: Tensor, projection: Projection) -> Tensor:
     num_rows = matrix.num_outputs
     rows_per_output = 1 if activation is None else 2
     out = inputs.new_empty(num_tokens, num_rows // rows_per_output)
-    stored = (matrix.weight, matrix.bias, matrix.scales)
-    operands = (inputs, norm, *stored, residual, out, eps, out.shape[1], depth, activation)
+    operands = (inputs, norm, *operands_of(matrix), matrix.bias, residual, out, eps, out.shape[1], depth, activation)
     if num_tokens == 1:
-        block_depth = padded_depth(depth)
-        block_rows = max(rows_per_output, rows_per_program(matrix))
-        gpu.launch(_one_token_kernel, (-(-num_rows // block_rows),), *operands, block_rows, block_depth, num_warps=8)
+        block_rows, block_depth, num_warps = one_token_tile(matrix)
+        block_rows = max(block_rows, rows_per_output)
+        grid = (triton.cdiv(num_rows, block_rows),)
+        gpu.launch(_one_token_kernel, grid, *operands, block_rows, block_depth, num_warps=num_warps)
         return out
     block_tokens, block_rows, block_depth = (16, 64, 256) if num_tokens <= MAX_TOKENS else (64, 64, 128)
     block_depth = min(block_depth, padded_depth(depth))
