@@ -26,9 +26,11 @@ class Reply(NamedTuple):
 class _Stream(asyncio.Protocol):
     def __init__(self, num_openings: int) -> None:
         """So many events come ahead of the first token."""
-        self._parser, self._num_openings = httptools.HttpResponseParser(self), num_openings
+        self._parser = httptools.HttpResponseParser(self)
+        self._num_openings = num_openings
         self.ended: asyncio.Future[float] = asyncio.get_running_loop().create_future()
-        self.body, self.first_token_at = bytearray(), 0.0
+        self.body = bytearray()
+        self.first_token_at = 0.0
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
@@ -44,7 +46,8 @@ class _Stream(asyncio.Protocol):
 
 async def stream(base_url: str, request: Json) -> Reply:
     """A chat if it has `messages`, and otherwise a completion. It runs to its `max_tokens`."""
-    is_chat, address = "messages" in request, urlsplit(base_url)
+    is_chat = "messages" in request
+    address = urlsplit(base_url)
     body = json.dumps(
         request | {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
     ).encode()

@@ -34,7 +34,8 @@ class Limits:
 
     def decode_seconds(self, model: ModelSpec, requests: list[Request], shared: list[int], weight_size: float) -> float:
         """For streams side by side. A step reads the weights, each `shared` prefix once, and the rest of the KV."""
-        num_steps, prefix = max(each.max_tokens for each in requests), max(shared, default=0)
+        num_steps = max(each.max_tokens for each in requests)
+        prefix = max(shared, default=0)
         weights = model.active_parameters
         own = sum(each.max_tokens * (len(each.prompt) - prefix + each.max_tokens / 2) for each in requests)
         kv_bytes = (own + num_steps * sum(shared)) * model.kv_bytes_per_token(2)

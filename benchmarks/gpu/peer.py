@@ -17,11 +17,13 @@ class Peer:
         with device:
             config = library.AutoConfig.from_pretrained(folder)
             self._model = library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        self._library, self._device = library, device
+        self._library = library
+        self._device = device
 
     def stream_rate(self, request: Request) -> float:
         """With a static cache, for which `generate` compiles the model on a GPU. The first token is left out."""
-        prompt, count = torch.tensor([request.prompt], device=self._device), request.max_tokens
+        prompt = torch.tensor([request.prompt], device=self._device)
+        count = request.max_tokens
 
         def seconds(count: int) -> float:
             lengths = {"min_new_tokens": count, "max_new_tokens": count}
@@ -40,7 +42,8 @@ class Peer:
         with self._model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
 
             def run(some: list[Request]) -> float:
-                started_at, num_tokens = time.perf_counter(), 0
+                started_at = time.perf_counter()
+                num_tokens = 0
                 for request in some:
                     manager.add_request(request.prompt, max_new_tokens=request.max_tokens)
                 for _ in some:
@@ -56,7 +59,8 @@ class Peer:
     @torch.inference_mode()
     def first_token_milliseconds(self, prompt: list[int], num_cached: int = 0) -> float:
         """One forward pass."""
-        token_ids, cache = torch.tensor([prompt], device=self._device), None
+        token_ids = torch.tensor([prompt], device=self._device)
+        cache = None
         if num_cached:
             cache = self._model(token_ids[:, :num_cached], logits_to_keep=1).past_key_values
 

@@ -9,6 +9,7 @@ from benchmarks.gpu.peer import Peer
 from benchmarks.gpu.workloads import QWEN3_SAMPLING, Request, Traffic
 from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT
 from preheat_model.spec import ModelSpec
+from preheat_model.weights.int4 import mean_bits
 
 SMALL = "qwen3-0.6b"
 LARGE = "qwen3-8b"
@@ -23,6 +24,7 @@ class Setup(NamedTuple):
     flags: str = ""
     change: str = ""
     """To the worker: a function of `workers`."""
+    bytes_per_weight: float = 2
 
 
 class Row(NamedTuple):
@@ -36,14 +38,20 @@ class Row(NamedTuple):
 
 
 def all_rows(traffic: Traffic, models: dict[str, ModelSpec], limits: Limits) -> list[Row]:
-    small, long = models[SMALL], len(traffic.long_prompt().prompt)
-    plain, large_kv = Setup(SMALL), models[LARGE].kv_bytes_per_token(2) * long
+    small = models[SMALL]
+    long = len(traffic.long_prompt().prompt)
+    plain = Setup(SMALL)
+    large_kv = models[LARGE].kv_bytes_per_token(2) * long
     cramped = Setup(LARGE, f"--cache-device {large_kv * 33 // 32} --cache-ram {8 * large_kv}")
 
+    def as_int4(model: str) -> Setup:
+        return Setup(model, "--quantize int4", "", mean_bits(models[model]) / 8)
+
     def one_stream(name: str, setup: Setup, target: str, **sampling: float) -> Row:
-        request, weight_size = traffic.one_stream(), INT8_BYTES_PER_WEIGHT if setup.flags else 2
-        limit = request.max_tokens / limits.decode_seconds(models[setup.model], [request], [], weight_size)
-        has_peer = not sampling and not setup.flags and setup.model != MIXTURE  # it would not fit beside the last one
+        request = traffic.one_stream()
+        limit = request.max_tokens / limits.decode_seconds(models[setup.model], [request], [], setup.bytes_per_weight)
+        # The mixture would not fit beside the last model.
+        has_peer = not sampling and setup == Setup(setup.model) and setup.model != MIXTURE
         peer = (lambda peer: peer.stream_rate(request)) if has_peer else None
         return Row(
             f"{name}, tokens/s", setup, lambda url: workloads.stream_rate(url, traffic, sampling), target, limit, peer
@@ -59,13 +67,16 @@ def all_rows(traffic: Traffic, models: dict[str, ModelSpec], limits: Limits) -> 
         )
 
     def cold(name: str, setup: Setup, target: str = "") -> Row:
-        limit, prompt = 1000 * limits.prefill_seconds(models[setup.model], long), traffic.long_prompt().prompt
+        limit = 1000 * limits.prefill_seconds(models[setup.model], long)
+        prompt = traffic.long_prompt().prompt
         return Row(
             f"{name}, cold first token, ms", setup, lambda url: workloads.cold_milliseconds(url, traffic),
             target, limit, lambda peer: peer.first_token_milliseconds(prompt),
         )  # fmt: skip
 
-    batch, chat, warm_up = traffic.batch(), traffic.long_prompt(), traffic.one_stream()._replace(max_tokens=4)
+    batch = traffic.batch()
+    chat = traffic.long_prompt()
+    warm_up = traffic.one_stream()._replace(max_tokens=4)
     batch_seconds = limits.decode_seconds(small, batch, [], 2) + sum(
         limits.prefill_seconds(small, len(each.prompt)) for each in batch
     )
@@ -88,14 +99,24 @@ def all_rows(traffic: Traffic, models: dict[str, ModelSpec], limits: Limits) -> 
         # A server of its own, after the first has compiled.
         Row("0.6B, start with kernels cached, s", Setup(SMALL, "--host 127.0.0.1"), None, "15"),
         on_prefixes("0.6B, four prefixes with sharing off", Setup(SMALL, change="without_sharing"), 4),
+        Row(
+            "0.6B with int8 KV, 256 requests, tokens/s", Setup(SMALL, "--quantize-kv int8"),
+            lambda url: workloads.output_rate(url, batch),
+        ),
         one_stream("8B, one stream", Setup(LARGE), "180"),
+        Row("8B, 8 streams, tokens/s", Setup(LARGE), lambda url: workloads.streams_rate(url, traffic, 8)),
         cold("8B", Setup(LARGE)),
-        one_stream("8B as int8, one stream", Setup(LARGE, "--quantize int8"), "300"),
+        one_stream("8B as int8, one stream", Setup(LARGE, "--quantize int8", "", INT8_BYTES_PER_WEIGHT), "300"),
+        one_stream("8B as FP8, one stream", Setup(LARGE, "", "with_float8_weights", 1), "300"),
+        one_stream("8B as int4, one stream", as_int4(LARGE), "420"),
+        Row("8B as int4, 8 streams, tokens/s", as_int4(LARGE), lambda url: workloads.streams_rate(url, traffic, 8)),
+        cold("8B as int4", as_int4(LARGE))._replace(peer=None),
         Row(
             "8B, first token from RAM, ms", cramped, lambda url: workloads.from_ram_milliseconds(url, traffic),
             "a fifth of cold", 1000 * large_kv / limits.upload_rate,
         ),
         one_stream("30B-A3B, one stream", Setup(MIXTURE), "350"),
+        one_stream("30B-A3B as int4, one stream", as_int4(MIXTURE), ""),
     ]  # fmt: skip
 
 

@@ -19,13 +19,15 @@ _REPEATS = 10
 
 
 def _streams(count: int, context: int, shared: int = 0) -> list[Chunk]:
-    first, size = pages_for(shared), pages_for(context) - pages_for(shared)
+    first = pages_for(shared)
+    size = pages_for(context) - pages_for(shared)
     own = (range(first + index * size, first + (index + 1) * size) for index in range(count))
     return [Chunk(context - 1, context, [*range(first), *pages]) for pages in own]
 
 
 def print_profiles(folder: Path, device: str, shrink: int) -> None:
-    config, long = read_config(folder), 8192 // shrink
+    config = read_config(folder)
+    long = 8192 // shrink
     cases = {
         "1 stream": _streams(1, 512 // shrink),
         "16 streams": _streams(16, 512 // shrink),
@@ -34,13 +36,15 @@ def print_profiles(folder: Path, device: str, shrink: int) -> None:
         "A long prompt": [Chunk(0, long, range(pages_for(long)))],
     }
     backend = choose_backend(config, device)
-    decoder, sampler = Decoder(config, RandomWeights(backend.device), backend), choose_sampler(backend)
+    decoder = Decoder(config, RandomWeights(backend.device), backend)
+    sampler = choose_sampler(backend)
     backend.reserve_memory_for(lambda: sampler.run_costliest(decoder.run_costliest()), 2 * long)
     backend.allocate(1 + max(max(chunk.pages) for chunks in cases.values() for chunk in chunks), 2 * long)
     backend.pool.tensors[0].normal_()
     decoder.warm_up()
     for name, chunks in cases.items():
-        batch, draws = Batch.of(chunks), [made_up_draw(SamplingParams(temperature=0.6))] * len(chunks)
+        batch = Batch.of(chunks)
+        draws = [made_up_draw(SamplingParams(temperature=0.6))] * len(chunks)
 
         def run() -> None:
             for _ in range(_REPEATS):

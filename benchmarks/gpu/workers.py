@@ -12,15 +12,31 @@ import torch
 
 from preheat_model.backends.cuda import gpu, planning
 from preheat_model.backends.cuda.backend import CudaBackend
+from preheat_model.quantized import Coding, Factors, Quantized
 from preheat_model.sampling import cuda
 from preheat_model.sampling.arrays import DeviceArrays
 from preheat_model.sampling.params import SamplingParams
 from preheat_model.sampling.sampler import Group
+from preheat_model.weights.base import Role
+from preheat_model.weights.random import RandomWeights
+
+_FLOAT8_GAIN = 8192  # It brings random weights near the top of the type's range.
 
 
 def without_sharing() -> None:
     """Streams still hold the same pages, but each reads them for itself."""
     planning.MIN_SHARED_KEYS = sys.maxsize
+
+
+def with_float8_weights() -> None:
+    """Random weights come as Qwen's FP8 checkpoints do, with a scale for each 128 inputs."""
+
+    def read_matrix(self: RandomWeights, role: Role, outputs: int, inputs: int) -> Quantized:
+        codes = (self.read(role, outputs, inputs) * _FLOAT8_GAIN).to(torch.float8_e4m3fn).view(torch.uint8)
+        scales = torch.full((outputs, -(-inputs // 128)), 1 / _FLOAT8_GAIN, device=codes.device)
+        return Quantized(Coding(8, is_float8=True), codes, 128, Factors(scales))
+
+    patch.object(RandomWeights, "read_matrix", read_matrix).start()
 
 
 def without_device() -> None:

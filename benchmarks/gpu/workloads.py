@@ -87,7 +87,8 @@ class Traffic:
 
     def long_chat(self) -> list[Json]:
         """About 8,192 tokens in 40 messages."""
-        words, size = " ".join(self.prompts.questions("summarization")).split(), 155 // self.shrink
+        words = " ".join(self.prompts.questions("summarization")).split()
+        size = 155 // self.shrink
         first = self.rng.randrange(len(words) - 40 * size)
         texts = [" ".join(words[first + index * size :][:size]) for index in range(40)]
         return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
@@ -105,6 +106,10 @@ async def output_rate(url: str, requests: list[Request]) -> float:
     return sum(reply.num_tokens for reply in replies) / seconds
 
 
+async def streams_rate(url: str, traffic: Traffic, count: int) -> float:
+    return median([await output_rate(url, [traffic.one_stream() for _ in range(count)]) for _ in range(3)])
+
+
 async def shared_rate(url: str, traffic: Traffic, num_prefixes: int) -> float:
     """With the prefixes already cached."""
     requests = traffic.on_prefixes(num_prefixes)
@@ -119,7 +124,8 @@ async def cold_milliseconds(url: str, traffic: Traffic) -> float:
 
 async def warm_milliseconds(url: str, traffic: Traffic) -> float:
     """For each next turn of a long chat."""
-    messages, replies = traffic.long_chat(), []
+    messages = traffic.long_chat()
+    replies = []
     for question in traffic.prompts.questions("qa")[:12]:
         messages.append({"role": "user", "content": question})
         replies.append(await _after_a_rest(url, {"messages": messages, "max_tokens": 1}))
@@ -129,7 +135,8 @@ async def warm_milliseconds(url: str, traffic: Traffic) -> float:
 
 async def from_ram_milliseconds(url: str, traffic: Traffic) -> float:
     """The device must have room for fewer than two such prompts."""
-    requests, replies = [traffic.long_prompt().as_json() for _ in range(3)], []
+    requests = [traffic.long_prompt().as_json() for _ in range(3)]
+    replies = []
     for request in requests * 3:
         replies.append(await stream(url, request))
         await asyncio.sleep(3)  # for its pages to be written behind
