@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from preheat.engine import loading
-from preheat.engine.messages import CacheConfig, DraftModelConfig, Submit, Token, WorkerConfig
+from preheat.engine.messages import CacheConfig, DraftModelConfig, Job, Scored, Submit, Token, WorkerConfig
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.families.registry import read_spec
 from tests.support.checkpoints import random_model
@@ -48,13 +48,18 @@ class EagerWorker:
     def generate(self, jobs):
         """The tokens of each choice. `counts` then has what these jobs added."""
         self.inbox.put(Submit(dict(enumerate(jobs))))
-        with torch.inference_mode():
-            reports = run_until_idle(self.runner, self.scheduler, self.inbox)
+        reports = run_until_idle(self.runner, self.scheduler, self.inbox)
         self.counts = sum((Counter(report.counts) for report in reports), Counter())
         outputs = defaultdict(list)
         for event in events_in(reports, Token):
             outputs[event.job_id, event.choice].append(event)
         return outputs
+
+    def score(self, token_ids):
+        """The logprobs of all tokens but the first."""
+        self.inbox.put(Submit({0: Job(prompt=token_ids, max_tokens=0, prompt_logprobs=0)}))
+        reports = run_until_idle(self.runner, self.scheduler, self.inbox)
+        return [logprobs for event in events_in(reports, Scored) for logprobs in event.logprobs]
 
 
 def overlapped(worker):
