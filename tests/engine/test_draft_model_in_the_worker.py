@@ -21,9 +21,8 @@ SAMPLINGS = [
 ]
 
 
-def jobs_for(samplings, vocab_size):
-    """Each prompt ends with the vocabulary's last id."""
-    prompts = (array("i", [*range(10, 20 + 9 * index), vocab_size - 1]) for index in range(len(samplings)))
+def jobs_for(samplings):
+    prompts = (array("i", range(10, 20 + 9 * index)) for index in range(len(samplings)))
     fields = {"max_tokens": 30, "num_choices": 2, "stop_token_ids": frozenset([1, 2])}
     return [Job(prompt=prompt, sampling=each, **fields) for prompt, each in zip(prompts, samplings, strict=True)]
 
@@ -33,11 +32,14 @@ def test_the_output_is_the_same_and_the_same_random_bits_make_guesses_right(tmp_
     config = tiny_pair(tmp_path, 320, draft_vocab_size)
     plain = EagerWorker(replace(config, draft_model=None, speculates=False))
     drafting = EagerWorker(config)
-    for job in jobs_for([*SAMPLINGS, SamplingParams(seed=4, dry=Dry(1), logit_bias={318: 3})], 320):
+    for job in jobs_for([*SAMPLINGS, SamplingParams(seed=4, dry=Dry(1))]):
         assert drafting.generate([job]) == plain.generate([job])
-        assert drafting.counts["draft_model_accepted_tokens"] > 0.15 * drafting.counts["computed_tokens"], job.sampling
+        # By chance alone, one sampled guess in a hundred would be right.
+        assert drafting.counts["draft_model_accepted_tokens"] > 0.2 * drafting.counts["drafted_tokens"], job.sampling
 
-    jobs = jobs_for(SAMPLINGS, 320)
+    # The last ids are beyond the narrower vocabulary.
+    padding = Job(prompt=array("i", [319] * 20), max_tokens=20, sampling=SamplingParams(logit_bias={318: 5}))
+    jobs = [padding, *jobs_for(SAMPLINGS)]
     cramped = overlapped(EagerWorker(replace(config, cache=CacheConfig(device_bytes=14 * 2 * 4096))))
     assert cramped.generate(jobs) == plain.generate(jobs)
     assert cramped.counts["preemptions"]
@@ -46,7 +48,7 @@ def test_the_output_is_the_same_and_the_same_random_bits_make_guesses_right(tmp_
 
 def test_plain_torch_drafts_too(tmp_path):
     config = replace(tiny_pair(tmp_path, 320, 320), plain_torch=True)
-    jobs = jobs_for([replace(each, top_logprobs=None) for each in SAMPLINGS], 320)
+    jobs = jobs_for([replace(each, top_logprobs=None) for each in SAMPLINGS])
     drafting = EagerWorker(config)
     assert drafting.generate(jobs) == EagerWorker(replace(config, draft_model=None)).generate(jobs)
     assert drafting.counts["draft_model_accepted_tokens"] > 0.95 * drafting.counts["draft_model_drafted_tokens"] > 0

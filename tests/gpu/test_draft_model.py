@@ -50,11 +50,11 @@ def test_guesses_are_right_and_the_output_agrees(tmp_path, device, monkeypatch):
                 torch.cuda.set_sync_debug_mode("default")
 
     draft_runner.guess = guess_without_waiting
-    prompts = [array("i", [*range(10, 17), 319 - index]) for index in range(len(SAMPLINGS))]
+    prompts = [array("i", [*range(10, 17), index]) for index in range(len(SAMPLINGS))]
     jobs = [Job(prompt=each, max_tokens=max_tokens, sampling=how) for each, how in zip(prompts, SAMPLINGS, strict=True)]
     outputs = worker.generate(jobs)
     assert min(inputs) < 0  # Some passes read their token from the device.
-    assert worker.counts["draft_model_accepted_tokens"] > 0.4 * worker.counts["draft_model_drafted_tokens"]
+    assert worker.counts["draft_model_accepted_tokens"] > 0.6 * worker.counts["draft_model_drafted_tokens"]
 
     # On a GPU, rounding depends on the batch. So each token is compared with its logprob in a scored prompt.
     for index, job in enumerate(jobs):
