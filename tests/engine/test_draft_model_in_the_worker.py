@@ -40,7 +40,7 @@ def test_the_output_is_the_same_and_the_same_random_bits_make_guesses_right(tmp_
     # The last ids are beyond the narrower vocabulary.
     padding = Job(prompt=array("i", [319] * 20), max_tokens=20, sampling=SamplingParams(logit_bias={318: 5}))
     jobs = [padding, *jobs_for(SAMPLINGS)]
-    cramped = overlapped(EagerWorker(replace(config, cache=CacheConfig(device_bytes=14 * 2 * 4096))))
+    cramped = overlapped(EagerWorker(replace(config, cache=CacheConfig(device_bytes=10 * 2 * 4096))))
     assert cramped.generate(jobs) == plain.generate(jobs)
     assert cramped.counts["preemptions"]
     assert cramped.counts["draft_model_accepted_tokens"]
