@@ -180,7 +180,7 @@ def seconds_on(device, monkeypatch, world, prompts, max_tokens):
         ("cpu", 1, 900, 20, 0.99),
         ("gpu", 1, 30, 200, 2),
         ("gpu", 12, 10, 120, 1.5),
-        ("too large a draft model", 4, 30, 300, 0.92),
+        ("too large a draft model", 4, 30, 300, 0.96),
     ],
 )
 def test_it_runs_where_it_pays(monkeypatch, device, num_streams, prompt_length, max_tokens, least_speedup):

@@ -13,7 +13,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from preheat.cache.keys import Selection
-from preheat.engine.budget import BUSY_STEP_SECONDS
 from preheat.engine.drafts import model_passes
 from preheat.engine.drafts.model_cache import DraftCache, DraftSequence
 from preheat.engine.drafts.model_costs import Calibration, Forecast, PassCosts
@@ -24,7 +23,8 @@ from preheat.engine.sequence import Sequence
 _TYPICAL_REPLY_TOKENS = 128  # A reply is expected to go on for this long, or for as long as it has already.
 _MAX_FED_TOKENS = 8  # A stream that lacks the KV of more tokens needs a pass of its own first.
 _PROBING_SHARE = 0.01  # This share of the time may go to drafts that only measure whether drafts would pay.
-_MAX_PROBING_SECONDS = 0.1
+_MAX_PROBING_SECONDS = 0.05  # This much of that time can be saved up, or that of two steps if they are slow.
+_LEAST_RETURN = 2  # Missing KV must be expected to save this many times its cost, since a reply may end early.
 _MAX_BACKLOG = 64
 
 
@@ -50,8 +50,9 @@ class DraftModel:
 
     def observe(self, seconds: float, *, had_drafts: bool) -> None:
         """Note a step. A probe must follow one with no drafts, since costs are learned from the difference."""
-        self._probing_seconds = min(self._probing_seconds + _PROBING_SHARE * seconds, _MAX_PROBING_SECONDS)
-        self._may_probe = self._probing_seconds > 0 and not had_drafts
+        most = max(_MAX_PROBING_SECONDS, 2 * seconds)
+        self._probing_seconds = min(self._probing_seconds + _PROBING_SHARE * seconds, most)
+        self._may_probe = not had_drafts
 
     def would_run(self, targets: list[Sequence], max_tokens: int) -> bool:
         forecast = self._forecast(len(targets), targets, max_tokens)
@@ -123,7 +124,15 @@ class DraftModel:
         if not (targets and max_tokens):
             return None
         forecast = self.costs.forecast(num_streams, len(targets), fmean(map(self._acceptance_of, targets)), max_tokens)
-        return forecast if forecast and (forecast.pays or self._may_probe) else None
+        if forecast and (forecast.pays or self._spare_probing_seconds(len(targets), forecast) > 0):
+            return forecast
+        return None
+
+    def _spare_probing_seconds(self, num_drafting: int, forecast: Forecast) -> float:
+        """What a probe with one token for each stream leaves for their missing KV."""
+        if not self._may_probe:
+            return 0
+        return self._probing_seconds - forecast.pass_seconds - forecast.added_seconds[: num_drafting + 1][-1]
 
     def _choose(self, num_streams: int, targets: list[Sequence], forecast: Forecast) -> list[Stream]:
         """The streams whose missing KV would take less time than their drafts would save."""
@@ -143,9 +152,9 @@ class DraftModel:
             if forecast.pays:
                 num_expected = max(_TYPICAL_REPLY_TOKENS, len(target.token_ids) - len(target.job.prompt))
                 num_saving = min(num_expected, target.num_tokens_left) * num_streams / len(targets)
-                affordable_seconds = num_saving * forecast.seconds_saved_per_token
+                affordable_seconds = num_saving * forecast.seconds_saved_per_token / _LEAST_RETURN
             else:
-                affordable_seconds = BUSY_STEP_SECONDS / len(targets)
+                affordable_seconds = self._spare_probing_seconds(len(targets), forecast) / len(targets)
             if seconds < affordable_seconds or seconds == math.inf:  # The first pass measures the rate.
                 chosen.append(stream)
         return chosen[: self._runner.max_rows]

@@ -10,7 +10,7 @@ from preheat.engine.drafts.prompt_lookup import MAX_DRAFT_TOKENS, Record
 _CONFIDENCE_EDGES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)
 _PRIOR_ACCEPTANCE = 0.7
 _PASS_PACE = 0.25
-_LEAST_GAIN = 1.03  # A smaller gain is within the error of the estimates.
+_LEAST_GAIN = 1.05  # A smaller gain is within the error of the estimates.
 
 
 class Calibration:
