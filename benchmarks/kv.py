@@ -3,6 +3,7 @@
 import argparse
 import time
 from statistics import median
+from typing import Literal
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from preheat_model.weights.random import RandomWeights
 PROMPT_TOKENS = 128
 
 
-def load(options: argparse.Namespace, quantize_kv: str | None) -> Decoder:
+def load(options: argparse.Namespace, quantize_kv: Literal["int8"] | None) -> Decoder:
     """Its pool is full of random KV, which saves a long prefill."""
     spec = read_spec(Checkpoint.fetch_any(options.model).read_json("config.json"))
     backend = choose_backend(spec, options.device, quantize=options.quantize, quantize_kv=quantize_kv)
@@ -49,7 +50,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=500 * PAGE_SIZE)
     parser.add_argument("--streams", type=int, default=4)
     options = parser.parse_args()
-    decoders = [load(options, quantize_kv) for quantize_kv in (None, "int8")]
+    decoders = [load(options, None), load(options, "int8")]
     stop = options.context
     tables = np.arange(options.streams * pages_for(stop)).reshape(options.streams, -1).tolist()
     streams = [Chunk(stop - 1, stop, pages) for pages in tables]

@@ -9,7 +9,7 @@ A result is `dim` weighted sums, then the highest score and the total weight, pa
 import numpy as np
 
 from preheat_model.backends.cpu.compiling import inline, kernel
-from preheat_model.backends.cpu.kv import hadamard, kv_planes, line_words, page_words, scales_of
+from preheat_model.backends.cpu.kv import hadamard, kv_planes, page_words, scales_of
 from preheat_model.backends.cpu.program import Instruction, Model, Step, Tile, tile_of
 from preheat_model.backends.cpu.tiles import (
     MAX_ROWS,
@@ -42,6 +42,8 @@ BLOCK = 128
 TILE_ROWS = 96  # A task has at most this many (token, query head) pairs.
 # This is the peak of a block that lies before a query's window. Merging its empty result changes no bit.
 _NO_PEAK = -3e38
+_CODE_LINE = LANES // 2  # A line of int8 takes this many 16-bit words.
+_CODE_PACE = _CODE_LINE + 1  # Prefetching a word more for each line reaches a page's scales too.
 
 
 def result_size(head_dim: int) -> int:
@@ -124,8 +126,6 @@ def _attend_block(
     dim = op.head_dim
     group = op.group_size
     page_size = page_words(op)
-    line = line_words(op)
-    pace = -(-page_size // dim)  # Prefetching so many words for each line covers a page's scales too.
     stride = dim + LANES
     keys, values = kv_planes(op, model, head)
     pages = int32s(tile.pages) + block * (BLOCK // PAGE_SIZE)
@@ -145,9 +145,9 @@ def _attend_block(
             inputs = queries + row * dim
             target = scores + index * PAGE_SIZE
             if op.has_int8_kv:
-                times_codes(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, pace)
+                times_codes(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, _CODE_PACE)
             else:
-                times_float16(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, pace)
+                times_float16(rows, count, dim, inputs, dim, keys + start, gap, target, BLOCK, values + start, LANES)
         if op.has_int8_kv:
             _apply_scales(op, scores, rows, keys, pages, num_pages)
         for member in range(rows):
@@ -162,18 +162,16 @@ def _attend_block(
         ahead = keys + (pages[num_pages - 1] + 1) * page_size  # Pages mostly follow one another.
         for k in range(0, dim, width * LANES):
             count = min(width, (dim - k) // LANES)
-            panel = values + k * line
             target = results + (row * stride + k)
-            next_keys = ahead + k // LANES * BLOCK * pace
             if op.has_int8_kv:
                 times_paged_codes(
-                    rows, count, length, scores, BLOCK, panel, PAGE_SIZE * line, target, stride,
-                    next_keys, width * pace, pages, page_size,
+                    rows, count, length, scores, BLOCK, values + k * _CODE_LINE, PAGE_SIZE * _CODE_LINE, target, stride,
+                    ahead + k // LANES * BLOCK * _CODE_PACE, width * _CODE_PACE, pages, page_size,
                 )  # fmt: skip
             else:
                 times_paged_float16(
-                    rows, count, length, scores, BLOCK, panel, PAGE_SIZE * line, target, stride,
-                    next_keys, width * pace, pages, page_size,
+                    rows, count, length, scores, BLOCK, values + k * PAGE_SIZE, PAGE_SIZE * LANES, target, stride,
+                    ahead + k * BLOCK, width * LANES, pages, page_size,
                 )  # fmt: skip
 
 

@@ -47,12 +47,6 @@ _NAN = 0x7E00
 
 
 @inline
-def line_words(op: Instruction) -> int:
-    """Of one line of a panel."""
-    return LANES // 2 if op.has_int8_kv else LANES
-
-
-@inline
 def page_words(op: Instruction) -> int:
     """Of one head's keys in a page, or its values."""
     if op.has_int8_kv:
