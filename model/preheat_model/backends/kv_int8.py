@@ -29,7 +29,7 @@ def hadamard(heads: Tensor) -> Tensor:
 @cache
 def _hadamard_matrix(size: int, device: torch.device) -> Tensor:
     signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
-    return torch.tensor(signs, device=device) * size**-0.5
+    return torch.tensor(signs, device=device) * float(size**-0.5)
 
 
 def split_pages(pages: Tensor) -> tuple[Tensor, Tensor]:
