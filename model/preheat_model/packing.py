@@ -53,7 +53,7 @@ class _UnsupportedError(Exception):
 
 def read_packing(config: Fields, modelopt_config: Fields) -> Packing:
     """From config.json and hf_quant_config.json."""
-    places = (config, config.get("text_config") or {})
+    places = [place for place in (config, config.get("text_config")) if isinstance(place, Mapping)]
     stated = [place.get(key) for place in places for key in ("quantization_config", "compression_config")]
     fields = next(filter(None, stated), None)
     file = "config.json"
@@ -74,7 +74,7 @@ def read_packing(config: Fields, modelopt_config: Fields) -> Packing:
         raise LoadError(f"The quantization in {file} is not supported: it has {error}.") from None
     except KeyError as error:
         raise LoadError(f"The quantization in {file} lacks {error}.") from None
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise LoadError(f"The quantization in {file} has a value of the wrong kind: {first_line(error)}.") from None
 
 
@@ -114,7 +114,7 @@ def _gptq(fields: Fields) -> Packing:
         _require("bits", scheme["bits"], 2, 3, 4, 8)
     return Packing(
         "gptq",
-        {scheme["bits"]: f"GPTQ {scheme['bits']}-bit" for scheme in schemes},
+        {int(scheme["bits"]): f"GPTQ {scheme['bits']}-bit" for scheme in schemes},
         _sizes(*(scheme.get("group_size", 128) for scheme in schemes)),
         may_be_symmetric=any(scheme.get("sym", True) for scheme in schemes),
         stores_zeros_less_one=version.lower() == "gptq",

@@ -14,8 +14,10 @@ from preheat_model.weights import int4
 from preheat_model.weights.base import Role
 from preheat_model.weights.int4 import Int4Weights
 from preheat_model.weights.rounding import Scheme, find_grid, round_to_grid
+from preheat_model.weights.shapes import matrix_shapes
 from preheat_model.weights.stored import StoredWeights
 from tests.support.checkpoints import all_logits, random_model
+from tests.support.families import FAMILIES, save_family
 from tests.support.steps import reference
 
 SCHEMES = [(4, 512), (5, 512), (6, 512), (5, 96), (6, 88)]
@@ -70,7 +72,7 @@ def test_sizes_are_those_of_gguf(bits, inputs, theirs):
 
 def test_the_bits_are_those_that_stored_kv_was_made_with():
     expanded = [rounded(bell_shaped(8, inputs), bits).expand().numpy().tobytes() for bits, inputs in SCHEMES]
-    assert (int4._VERSION, hashlib.sha256(b"".join(expanded)).hexdigest()[:16]) == (1, "e549885540497d07")
+    assert (int4._VERSION, hashlib.sha256(b"".join(expanded)).hexdigest()[:16]) == (2, "e549885540497d07")
 
 
 @pytest.mark.parametrize(("bits", "inputs"), SCHEMES)
@@ -116,3 +118,15 @@ def test_a_second_start_does_not_search_and_damage_changes_nothing(folder, cache
     assert torch.equal(read(3).expand(), first.expand())
     monkeypatch.setattr(int4, "find_grid", None)
     assert torch.equal(read(2).expand(), first.expand())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name.startswith(("gemma4", "gpt", "glimmer"))])
+def test_unusual_families_load_and_their_matrices_are_all_counted(tmp_path, monkeypatch, name):
+    save_family(name, tmp_path)
+    spec, _, weights = opened(tmp_path)
+    sizes = []
+    backend = reference(spec)
+    monkeypatch.setattr(backend, "load_matrix", lambda weight, *_, **__: sizes.append(weight.shape.numel()))
+    Decoder(spec, weights, backend)
+    assert sum(sizes) == sum(shape.outputs * shape.inputs * shape.copies for shape in matrix_shapes(spec))

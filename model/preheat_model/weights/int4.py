@@ -1,9 +1,10 @@
 """`--quantize int4`: rounds another source's matrices as they are read, in no more room than llama.cpp's Q4_K_M."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from preheat_model.weights.importance import estimate_importance
 from preheat_model.weights.rounding import BLOCK, Grid, Scheme, find_grid, round_to_grid
 from preheat_model.weights.shapes import matrix_shapes
 
-_VERSION = 1  # Raise it with any change that moves a bit of a weight.
+_VERSION = 2  # Raise it with any change that moves a bit of a weight.
 _HEAD_BITS = 6
 _LEFT_AS_FLOATS = ("router", "layer_input_projections")
 _WEIGHTS_PER_CPU_JOB = 1 << 18  # These are few enough to stay in a core's cache.
@@ -33,13 +34,23 @@ class Band(NamedTuple):
     scheme: Scheme
 
 
+class _Allowance(NamedTuple):
+    finer_layers: frozenset[int]
+    """Those whose values and down projections get another bit."""
+    covers_all_but_experts: bool = False
+    """Whether all else in every layer does too."""
+
+
 def plan(spec: ModelSpec, role: Role, outputs: int, inputs: int, *, is_head: bool) -> list[Band]:
-    """Values and down projections get a bit more than the rest. Without whole blocks, all get another."""
+    """The rows where errors do most harm get a bit more than the rest. Without whole blocks, all get another."""
     bits = 5 if inputs % BLOCK else 4
+    allowance = _allowance(spec)
     first_finer = outputs
     if is_head:
         bits = _HEAD_BITS
-    elif role.layer is not None and _has_finer_matrices(role.layer, len(spec.layers)):
+    elif allowance.covers_all_but_experts and _is_shared(role):
+        first_finer = 0
+    elif role.layer in allowance.finer_layers:
         if role.name in ("down", "expert_down"):
             first_finer = 0
         elif role.name == "qkv":
@@ -51,13 +62,28 @@ def plan(spec: ModelSpec, role: Role, outputs: int, inputs: int, *, is_head: boo
     return [band for band in bands if band.rows]
 
 
-def _has_finer_matrices(layer: int, num_layers: int) -> bool:
-    """Q4_K_M gives two more bits to about half of the layers. One more bit in twice as many loses less."""
+@cache
+def _allowance(spec: ModelSpec) -> _Allowance:
+    """Q4_K_M gives two more bits in about half of the layers. One more bit in twice as many loses less."""
+    num_layers = len(spec.layers)
     first = num_layers // 8
     last = 7 * num_layers // 8
     num_in_q4_k_m = first + (last - first) // 3 + num_layers - last
-    num_coarse = num_layers - 2 * num_in_q4_k_m
-    return not 0 <= layer - num_layers // 2 < num_coarse
+    # In memory, where scales take whole bytes, Q6_K is a little less than two bits larger than Q4_K.
+    num_finer = 31 * num_in_q4_k_m // 16
+    # Beside experts, the matrices that every token passes are small, so a bit is better spent on them.
+    shapes = list(matrix_shapes(spec))
+    shared = sum(shape.outputs * shape.inputs for shape in shapes if _is_shared(shape.role))
+    downs = sum(shape.outputs * shape.inputs * shape.copies for shape in shapes if shape.role.name == "expert_down")
+    covers_shared = shared * num_layers < downs * num_finer
+    if covers_shared:
+        num_finer -= math.ceil(shared * num_layers / downs)
+    from_the_ends = sorted(range(num_layers), key=lambda layer: min(layer, num_layers - 1 - layer))
+    return _Allowance(frozenset(from_the_ends[:num_finer]), covers_shared)
+
+
+def _is_shared(role: Role) -> bool:
+    return role.layer is not None and role.expert is None and role.name not in ("router", "layer_input_embeddings")
 
 
 def is_rounded(code_bits: int) -> bool:
@@ -109,7 +135,8 @@ class Int4Weights:
         return hashlib.sha256(f"int4 {_VERSION} ".encode() + self._source.digest()).digest()
 
     def _round(self, weight: Weight, scheme: Scheme, role: Role, index: int) -> Quantized:
-        file = self._folder / f"{role.name}-{role.layer}-{role.expert}-{index}" if self._folder else None
+        name = f"{role.name}-{role.layer}-{role.expert}-{index}-{scheme.coding.bits}"
+        file = self._folder / name if self._folder else None
         if file and (known := load_grid(file)):
             return self._in_jobs(weight, lambda floats, rows: round_to_grid(floats, scheme, known.of_rows(rows)))
         importance = estimate_importance(self._source, self._spec, role, weight.shape[1], self._device)

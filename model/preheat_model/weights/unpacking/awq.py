@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from preheat_model.quantized import Quantized
-from preheat_model.weights.unpacking.base import FLOATS, Module, Reader, with_zeros
+from preheat_model.weights.unpacking.base import FLOATS, Module, Reader, empty_codes, with_zeros
 
-_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+_SHIFTS = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32)
+_COLUMNS_AT_ONCE = 4  # What is made on the way then stays in the processor's cache.
 
 
 def read(module: Module) -> Quantized:
@@ -18,7 +19,10 @@ def read(module: Module) -> Quantized:
 
 def _by_output(words: Tensor) -> Tensor:
     columns = words.t().contiguous()
-    return torch.stack([(columns >> shift).to(torch.uint8) & 15 for shift in _SHIFTS], dim=1).flatten(0, 1)
+    codes = empty_codes(len(columns), len(_SHIFTS), len(words))
+    for piece, into in zip(columns.split(_COLUMNS_AT_ONCE), codes.split(_COLUMNS_AT_ONCE), strict=True):
+        into.copy_(piece[:, None] >> _SHIFTS[:, None] & 15)
+    return codes.flatten(0, 1)
 
 
 READER = Reader(("qweight",), ("scales", "qzeros"), read)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,6 +17,7 @@ from preheat_model.weights.files import TensorFiles
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+_ROWS_AT_ONCE = 64  # What is made on the way then stays in the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -103,10 +106,26 @@ def type_name(tensor: Tensor) -> str:
 
 def split_bits(packed: Tensor, bits: int) -> Tensor:
     """Each row is one run of bits, the lowest first. The result has a byte for each field of so many bits."""
-    data = packed.contiguous().view(torch.uint8)
+    pieces = (_split_bytes(rows.contiguous().view(torch.uint8), bits) for rows in packed.split(_ROWS_AT_ONCE))
+    first = next(pieces)
+    fields = empty_codes(len(packed), first.shape[1])
+    for piece, into in zip(chain([first], pieces), fields.split(_ROWS_AT_ONCE), strict=True):
+        into.copy_(piece)
+    return fields
+
+
+def empty_codes(*shape: int) -> Tensor:
+    """NumPy asks for huge pages, which spares most of the page faults."""
+    return torch.from_numpy(np.empty(shape, np.uint8))
+
+
+def _split_bytes(data: Tensor, bits: int) -> Tensor:
+    if bits == 8:
+        return data
+    if bits == 4:  # This is the usual case, and several times quicker than the general way.
+        pairs = data.to(torch.int16)
+        return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
     mask = (1 << bits) - 1
-    if 8 % bits == 0:
-        return torch.stack([data >> shift & mask for shift in range(0, 8, bits)], dim=2).flatten(1)
     # Eight fields fill as many bytes as each has bits, and a field may lie across two of them.
     runs = functional.pad(data, (0, -data.shape[1] % bits)).unflatten(1, (-1, bits))
     fields = []
@@ -138,4 +157,4 @@ def in_order_of_groups(weight: Quantized, module: Module, part: str) -> Quantize
     found, order = groups.sort(stable=True)
     if (found != usual).any():
         raise module.error(part, f"is damaged: it does not put the inputs in groups of {weight.group_size}")
-    return replace(weight, codes=weight.codes[:, order], input_order=order)
+    return replace(weight, codes=weight.codes.gather(1, order.expand(weight.shape)), input_order=order)
