@@ -42,10 +42,13 @@ class Matcher:
             return GrammarError(self._matcher.get_error())
         return next(iter(self._refusals), None)
 
-    def mask_after(self, output: "array[int]") -> Mask:
+    def mask_after(self, output: "array[int]", *, ends_in_draft: bool = False) -> Mask:
+        """A draft may take a branch that the reply will not, so it never leads to a refusal."""
         self._move_to(output)
         # A step's masks must be of one size, and llguidance's own may have a word more than the vocabulary needs.
         num_bytes = (self._vocabulary.vocab_size + 31) // 32 * 4
+        if ends_in_draft and len(text := self._matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+            return self._allow_first_byte(text, np.zeros(num_bytes, np.uint8))
         if self._forces_too_much():
             return np.full(num_bytes, 0xFF, np.uint8)
         mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8, num_bytes)
@@ -74,9 +77,13 @@ class Matcher:
         place = int(mask.argmax())
         token_id = place * 8 + int(mask[place]).bit_length() - 1
         if not self._matcher.validate_tokens([token_id]) and (text := self._matcher.compute_ff_bytes()):
-            token_id = self._vocabulary.tokenize_bytes(text[:1])[0]
             mask[place] = 0
-            mask[token_id >> 3] = 1 << (token_id & 7)
+            self._allow_first_byte(text, mask)
+
+    def _allow_first_byte(self, text: bytes, mask: Mask) -> Mask:
+        token_id = self._vocabulary.tokenize_bytes(text[:1])[0]
+        mask[token_id >> 3] = 1 << (token_id & 7)
+        return mask
 
     def _move_to(self, output: "array[int]") -> None:
         while self._consumed != output[: len(self._consumed)]:

@@ -81,8 +81,10 @@ class Runner:
 
 
 def _masks(draws: list[Draw]) -> dict[int, Mask]:
-    masks = {row: draw.matcher.mask_after(draw.output) for row, draw in enumerate(draws) if draw.matcher}
+    masks = {}
     for row, draw in enumerate(draws):
+        if draw.matcher:
+            masks[row] = draw.matcher.mask_after(draw.output, ends_in_draft=bool(draw.num_drafted))
         if draw.token_filter:
             allowed = draw.token_filter.mask_at(draw.history, draw.prompt_length, draw.position)
             masks[row] = narrowed(masks[row], allowed) if row in masks else allowed
