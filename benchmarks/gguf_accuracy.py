@@ -88,10 +88,13 @@ def main() -> None:
         samples = make_samples(options.source, saved.token_ids)
         theirs = np.mean([mean_kl(sample.expected, saved.logprobs(index)) for index, sample in enumerate(samples)])
     spec = read_spec(checkpoint.read_json("config.json"))
-    decoder = Decoder(spec, open_weights(checkpoint, spec), choose_backend(spec, options.device))
-    pairs = zip(samples, logits_of(decoder, samples), strict=True)
-    ours = np.mean([mean_kl(sample.expected, logits[SCORED].log_softmax(-1)) for sample, logits in pairs])
-    print(f"mean KL from float32: llama.cpp {theirs:.5f}, Preheat {ours:.5f} ({ours / theirs - 1:+.1%})")
+    print(f"{'llama.cpp':12} mean KL {theirs:.5f}")
+    # Plain torch does not round its inputs, so it shows what the file's weights alone cost.
+    for name, plain_torch in (("plain torch", True), ("default", False)):
+        backend = choose_backend(spec, options.device, plain_torch=plain_torch)
+        pairs = zip(samples, logits_of(Decoder(spec, open_weights(checkpoint, spec), backend), samples), strict=True)
+        ours = np.mean([mean_kl(sample.expected, logits[SCORED].log_softmax(-1)) for sample, logits in pairs])
+        print(f"{name:12} mean KL {ours:.5f} ({ours / theirs - 1:+.1%})", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from preheat_model.weights.gguf_blocks import unpack
 from preheat_model.weights.read_ahead import ReadAhead
 
 _ROWS_AT_ONCE = 1024
+_LAYERS_AT_ONCE = 7
 
 
 class GgufWeights:
@@ -37,6 +38,7 @@ class GgufWeights:
         self._files = checkpoint.weight_files()
         self._tensors = checkpoint.tensors
         self._unread = set(self._tensors).difference(ROPE_TABLES)
+        self._cut_out: dict[tuple[str, int], NDArray[np.uint8]] = {}
         self._ahead = ReadAhead(self._read_matrix, spec)
         self.has_head = "output.weight" in self._tensors
 
@@ -61,7 +63,7 @@ class GgufWeights:
         source, tensors = self._locate(role)
         if source.is_side_by_side and role.layer is not None:
             self._require_shape(tensors, (outputs, inputs * len(self._spec.layers)), is_stacked=False)
-            return _columns(tensors[0], role.layer * inputs, (role.layer + 1) * inputs)
+            return self._columns(tensors[0], role.layer, inputs)
         self._require_experts(role, tensors, 2)
         self._require_shape(tensors, (outputs, inputs), is_stacked=source.is_stacked)
         order = self._row_order(role, outputs)
@@ -90,6 +92,26 @@ class GgufWeights:
 
     def digest(self) -> bytes:
         return digest_of_files(self._files)
+
+    def _columns(self, tensor: StoredTensor, layer: int, width: int) -> Tensor | Quantized:
+        """A layer's share of a table. A pass over the table is slow, so it also cuts out the next few layers'."""
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor.type]
+        # Each piece is mapped by itself, or the whole table would be resident at once.
+        pieces = [slice(first, first + _ROWS_AT_ONCE) for first in range(0, tensor.shape[0], _ROWS_AT_ONCE)]
+        if width % block_size:
+            own = slice(layer * width, (layer + 1) * width)
+            return torch.cat([torch.from_numpy(tensor.floats(rows)[:, own].copy()) for rows in pieces])
+        if (tensor.name, layer) not in self._cut_out:
+            num_bytes = width // block_size * block_bytes
+            layers = range(layer, min(layer + _LAYERS_AT_ONCE, len(self._spec.layers)))
+            self._cut_out = {(tensor.name, each): np.empty((tensor.shape[0], num_bytes), np.uint8) for each in layers}
+            for rows in pieces:
+                by_layer = tensor.rows()[rows].reshape(-1, len(self._spec.layers), num_bytes)
+                for (_, each), share in self._cut_out.items():
+                    share[rows] = by_layer[:, each]
+        part = unpack(self._cut_out.pop((tensor.name, layer)), tensor.type)
+        _require_finite(part, [tensor])
+        return part
 
     def _locate(self, role: Role) -> tuple[Source, list[StoredTensor]]:
         sources = self._sources[role.name]
@@ -171,16 +193,3 @@ def _require_finite(part: Tensor | Quantized, tensors: Sequence[StoredTensor]) -
     if not all(factors.coarse.abs().max() < torch.inf for factors in (part.scales, part.offsets) if factors):
         names = " or ".join(tensor.name for tensor in tensors)
         raise LoadError(f"{tensors[0].file} is damaged: {names} has a scale that is not a number. Download it again.")
-
-
-def _columns(tensor: StoredTensor, start: int, stop: int) -> Tensor | Quantized:
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor.type]
-    firsts = range(0, tensor.shape[0], _ROWS_AT_ONCE)
-    pieces = [slice(first, first + _ROWS_AT_ONCE) for first in firsts]
-    if start % block_size or stop % block_size:
-        return torch.cat([torch.from_numpy(tensor.floats(rows)[:, start:stop].copy()) for rows in pieces])
-    # Each piece is mapped by itself, or the whole table would be resident at once.
-    own = slice(start // block_size * block_bytes, stop // block_size * block_bytes)
-    part = unpack(np.concatenate([tensor.rows()[rows, own].copy() for rows in pieces]), tensor.type)
-    _require_finite(part, [tensor])
-    return part
