@@ -56,8 +56,9 @@ class HubRepository:
         patterns = _SMALL_FILES + _WEIGHT_FILES if with_weights else _SMALL_FILES
 
         def fetch(listing: _Listing) -> Path:
-            has_safetensors = any(name.endswith(".safetensors") for name in listing.files)
-            if not has_safetensors and (models := names.models_among(listing.files)):
+            wanted = (".safetensors",) if with_weights else (".safetensors", "tokenizer.json")
+            models = names.models_among(listing.files)
+            if models and not any(name.endswith(wanted) for name in listing.files):
                 raise LoadError(names.ask_for_tag(models, self.name))
             return self._snapshot(patterns + _RARE_FILES, is_offline=False)
 
@@ -162,7 +163,7 @@ class HubRepository:
             self.name,
             revision=self._revision,
             allow_patterns=patterns,
-            ignore_patterns=_SUBFOLDERS,
+            ignore_patterns=None if all(map(names.is_gguf, patterns)) else _SUBFOLDERS,
             local_files_only=is_offline,
         )
         return Path(folder)

@@ -181,6 +181,16 @@ def test_what_cannot_be_computed_is_named(tmp_path, keys, tensors, message):
     assert str(file) in refusal(file)
 
 
+def test_an_end_token_of_the_wrong_type_still_ends_a_turn(tmp_path):
+    types = read_header(QWEN).metadata["tokenizer.ggml.token_type"]
+    end_id = Tokenizer(Checkpoint.fetch(str(QWEN))).control_id("<|im_end|>")
+    types[end_id] = gguf.TokenType.NORMAL
+    checkpoint = Checkpoint.fetch(
+        str(rewrite(QWEN, tmp_path / "odd.gguf", {"tokenizer.ggml.token_type": types.tolist()}))
+    )
+    assert end_id in checkpoint.stop_token_ids() & Tokenizer(checkpoint).special_ids
+
+
 def test_types_mix_within_a_matrix_whose_rows_were_reordered(tmp_path):
     source = file_of("llama3")
     stored = Checkpoint.fetch(str(source)).tensors

@@ -20,7 +20,7 @@ COMMIT = "1" * 40
 WANTED = ["config.json", "chat_template.json", "additional_chat_templates/tool_use.jinja", "model.safetensors"]
 FILES = dict.fromkeys([*WANTED, "model_fp8/model.safetensors", "onnx/config.json"], b"{}")
 FILES["config.json"] = json.dumps(TINY | {"model_type": "llama"}).encode()
-PARTS = {f"Q4_K_M/{file.name}": file.read_bytes() for file in sorted(SPLIT.parent.glob("llama-Q4_K_M-*.gguf"))}
+PARTS = {f"model-Q4_K_M/{file.name}": file.read_bytes() for file in sorted(SPLIT.parent.glob("llama-Q4_K_M-*.gguf"))}
 GGUF_FILES = PARTS | {"tiny-BF16.gguf": file_of("llama3").read_bytes(), "mmproj-BF16.gguf": b"", "README.md": b""}
 
 

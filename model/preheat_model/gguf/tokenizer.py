@@ -61,6 +61,8 @@ _ENDINGS = frozenset([
     "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
     "<end_of_turn>", "<turn|>",
 ])  # fmt: skip
+# Some files give these a wrong type. `</s>` is left out, since many vocabularies have it as HTML.
+_ALWAYS_CONTROLS = (_ENDINGS | {"<start_of_turn>"}) - {"</s>"}
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
 _ONE_SPACE_FIRST = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}
@@ -80,7 +82,8 @@ class Vocabulary:
         # The converter pads the vocabulary to the embedding's size, with tokens that have no text.
         size = np.flatnonzero(types != TokenType.UNUSED)[-1] + 1
         self._tokens: list[str] = tokens[:size]
-        self._types = types[:size]
+        self._types = types[:size].copy()
+        self._types[[each for each, token in enumerate(self._tokens) if token in _ALWAYS_CONTROLS]] = TokenType.CONTROL
 
     def definition(self, *, controls_strip_right: bool) -> Json:
         """tokenizer.json"""

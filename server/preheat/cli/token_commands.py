@@ -23,7 +23,7 @@ app = typer.Typer(no_args_is_help=True, help="See how text becomes tokens, and w
 Json = dict[str, Any]
 Columns = dict[str, Callable[[Json], str]]
 
-_MODEL_HELP = "A Hugging Face name, or a folder. By default, the server's."
+_MODEL_HELP = "A Hugging Face name, a folder, or a GGUF file. By default, the server's."
 Model = Annotated[str | None, typer.Option("--model", "-m", help=_MODEL_HELP)]
 Models = Annotated[list[str] | None, typer.Option("--model", "-m", help=f"{_MODEL_HELP} Can be repeated.")]
 Files = Annotated[list[Path] | None, typer.Argument(help="Text, or a request as JSON. - is standard input.")]

@@ -16,6 +16,7 @@ from preheat.billing.prices import PRESETS, Prices
 from preheat.errors import SettingsError
 from preheat.files import read_text_file
 from preheat.sizes import UNIT_HINT
+from preheat_model.gguf.names import split_tag
 
 if TYPE_CHECKING:
     from preheat.billing.database import Database
@@ -55,7 +56,7 @@ Size = Annotated[ByteSize, BeforeValidator(_refuse_fraction_of_a_byte)]
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="PREHEAT_", env_ignore_empty=True, str_strip_whitespace=True)
 
-    model: str = Field("Qwen/Qwen3-0.6B", min_length=1, description="A Hugging Face name, or a folder.")
+    model: str = Field("Qwen/Qwen3-0.6B", min_length=1, description="A Hugging Face name, a folder, or a GGUF file.")
     config: UserPath | None = Field(None, description="A TOML file of settings.")
 
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
@@ -184,7 +185,8 @@ def _read_config(file: Path, overridden: Collection[str]) -> dict[str, Any]:
 
 def _names_a_path(name: str, text: str, path: Path) -> bool:
     if name in ("model", "draft_model"):
-        return text.startswith(".") or path.exists()  # Anything else is a name on the hub.
+        location, _ = split_tag(str(path))
+        return text.startswith(".") or Path(location).exists()  # Anything else is a name on the hub.
     if name == "prices":
         return text.lower() not in PRESETS
     field = Settings.model_fields.get(name)
