@@ -44,7 +44,7 @@ def preheat(
 @with_settings(*Settings.model_fields)
 def serve(settings: Settings) -> None:
     """Serve a model. Each flag can also be a PREHEAT_* variable or a line of the --config file."""
-    from preheat.cli.serve import run_server
+    from preheat.cli.start import run_server
 
     run_server(settings)
 

@@ -1,4 +1,4 @@
-"""`preheat serve`: starts the worker and the HTTP server, and stops them in order."""
+"""`preheat serve`: gives the worker its model, starts the HTTP server, and stops them in order."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,13 @@ import socket
 from functools import partial
 
 import uvicorn
-import uvloop
 from starlette.types import ASGIApp
 
 from preheat.api.connection import LimitedConnection
 from preheat.cli.banner import banner
 from preheat.engine.client import Engine
 from preheat.engine.messages import WorkerConfig
+from preheat.engine.process import WorkerProcess
 from preheat.errors import SettingsError
 from preheat.logs import configure_logging
 from preheat.startup.assembly import assembled, reload_prices, worker_config
@@ -23,14 +23,12 @@ from preheat.startup.authentication import needs_key, operator_digest, require_g
 from preheat.startup.settings import Settings
 
 
-def run_server(settings: Settings) -> None:
+async def serve(settings: Settings, worker: WorkerProcess) -> None:
     configure_logging()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A KeyboardInterrupt would wait for the download's threads.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is ignored until there are prices to reload.
     settings.read_prices()  # A mistake in the prices is reported before a download.
     with _listen(settings) as listener:
         key_digest = operator_digest(settings)
-        uvloop.run(_serve(settings, worker_config(settings), listener, key_digest))
+        await _serve(settings, worker_config(settings), worker, listener, key_digest)
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -74,8 +72,10 @@ class _DrainingServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-async def _serve(settings: Settings, config: WorkerConfig, listener: socket.socket, key_digest: str | None) -> None:
-    async with assembled(settings, config, key_digest) as (app, service, leftovers):
+async def _serve(
+    settings: Settings, config: WorkerConfig, worker: WorkerProcess, listener: socket.socket, key_digest: str | None
+) -> None:
+    async with assembled(settings, config, key_digest, worker) as (app, service, leftovers):
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload_prices, settings, service.accounts)
         engine = service.engine
         server = _DrainingServer(app, engine, settings)

@@ -120,10 +120,11 @@ class Engine:
         finally:
             del self._questions[question_id]
 
-    async def spawn(self) -> None:
-        """Start a worker. It loads the model while the caller does other things."""
+    async def spawn(self, waiting: WorkerProcess | None = None) -> None:
+        """Start a worker, or take one that waits for its config. It loads the model while the caller goes on."""
         self._started = None
-        self._worker = await WorkerProcess.spawn(self.fallback.config)
+        self._worker = waiting or await WorkerProcess.spawn()
+        self._worker.send(self.fallback.config)
 
     async def wait_until_ready(self, on_progress: Callable[[Starting | Comparison], None] = lambda _: None) -> Ready:
         """Wait for the model to load.

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import math
+import os
 import pickle
 import signal
 import sys
 from typing import Any, Literal, NamedTuple, Self
 
-from preheat.engine.messages import EXIT_SECONDS, HEADER_BYTES, KERNEL_FAILURE, Deadline, WorkerConfig, frame
+from preheat.engine.messages import EXIT_SECONDS, HEADER_BYTES, KERNEL_FAILURE, Deadline, frame
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 
@@ -33,13 +34,17 @@ class WorkerProcess:
         self._watchdog = asyncio.create_task(self._kill_when_hung())
 
     @classmethod
-    async def spawn(cls, config: WorkerConfig) -> Self:
+    async def spawn(cls) -> Self:
+        """Its first message must be its config."""
         pipe = asyncio.subprocess.PIPE
         # With -P, Python imports nothing from the current folder.
         command = [sys.executable, "-P", "-m", "preheat.engine.worker"]
-        worker = cls(await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, limit=1 << 20))
-        worker.send(config)
-        return worker
+        environment = {"TOKENIZERS_PARALLELISM": "false"} | dict(
+            os.environ
+        )  # Its threads would take the kernels' cores.
+        return cls(
+            await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, env=environment, limit=1 << 20)
+        )
 
     def send(self, message: object) -> None:
         if not self._input.is_closing():

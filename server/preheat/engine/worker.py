@@ -43,12 +43,15 @@ def main() -> None:
     threading.Thread(target=_read_until_closed, args=(inbox, is_serving), daemon=True).start()
 
     # These slow imports come only now, so that a parent's death is noticed during them too.
+    gc.disable()  # They leave no garbage, and collections would take a fifth of their time.
     import torch
 
     from preheat.engine.heartbeat import StepDeadline
     from preheat.engine.loading import load
     from preheat.engine.loop import StepLoop
 
+    gc.freeze()
+    gc.enable()
     with torch.inference_mode():
         try:
             runner, scheduler, ready = load(inbox.get(), inbox.put, send)

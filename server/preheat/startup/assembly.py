@@ -24,6 +24,7 @@ from preheat.console.routes import add_console
 from preheat.engine.client import Engine
 from preheat.engine.fit import require_fit
 from preheat.engine.messages import CacheConfig, WorkerConfig
+from preheat.engine.process import WorkerProcess
 from preheat.errors import SettingsError, StorageError
 from preheat.files import read_text_file
 from preheat.startup.draft_model import draft_model_config, require_same_tokens
@@ -43,13 +44,15 @@ class Assembly(NamedTuple):
 
 
 @contextlib.asynccontextmanager
-async def assembled(settings: Settings, config: WorkerConfig, operator_digest: str | None) -> AsyncIterator[Assembly]:
+async def assembled(
+    settings: Settings, config: WorkerConfig, operator_digest: str | None, worker: WorkerProcess | None = None
+) -> AsyncIterator[Assembly]:
     """The worker is still loading. Leaving the context settles all bills, and stops it."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its thread pool would take the kernels' cores.
     map_large_blocks()
     request_log.logger.disabled = settings.no_request_log
     engine = Engine(config, max_jobs=settings.max_queue)
-    await engine.spawn()
+    await engine.spawn(worker)
     try:
         database = _opened(settings.database())
         model = _served_model(settings, config)
