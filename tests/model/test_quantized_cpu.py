@@ -3,15 +3,15 @@
 from functools import partial
 from itertools import cycle
 
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from preheat_model.backends.cpu.backend import CpuBackend
+from preheat_model.backends.cpu.product_check import row_runner
 from preheat_model.backends.cpu.quantized import matmul, products
 from preheat_model.backends.cpu.quantized.layout import Format
-from preheat_model.batch import Batch, Chunk
+from preheat_model.backends.cpu.quantized.packing import PackedMatrix
 from preheat_model.checkpoint import Checkpoint
 from preheat_model.decoder import Decoder
 from preheat_model.families.registry import read_spec
@@ -78,21 +78,7 @@ def spec():
 
 
 def runner(spec, table, weight=None):
-    """A function from some rows of the table to those rows, or to their product with the weight."""
-    backend = CpuBackend(spec, 2)
-    loaded = [backend.load_matrix(each) for each in (table, weight) if each is not None]
-    backend.allocate(8, 128)
-
-    def compute():
-        rows = backend.keep_logit_rows(backend.embed(loaded[0]))
-        return backend.project(rows, loaded[1]) if weight is not None else rows
-
-    def run(rows):
-        batch = Batch.of([Chunk(0, len(rows), range(8), len(rows))])
-        width = table.shape[1] if weight is None else len(weight)
-        return backend.run(compute, batch, np.array(rows))[:, :width].clone()
-
-    return run
+    return row_runner(CpuBackend(spec, 2), table, weight)
 
 
 def as_kernels_round(inputs, weight):
@@ -156,6 +142,21 @@ def test_a_nan_among_fp8_weights_spoils_its_output(spec):
     weight = FP8(40, 64)
     weight.codes[7, 3] = 0xFF
     assert runner(spec, torch.randn(1, 64), weight)([0])[0].isnan().nonzero().tolist() == [[7]]
+
+
+def test_the_check_passes_right_kernels_and_notices_one_wrong_code(spec, monkeypatch):
+    backend = CpuBackend(spec, 1)
+    for make in (Q4_K, FP8, partial(Q8_0, order=True)):
+        backend.load_matrix(make(40, 512))
+    assert [error < 1e-5 for error in backend.product_errors()] == [True] * 3
+    fill = PackedMatrix.fill
+
+    def fill_wrongly(packed, weights):
+        fill(packed, weights)
+        packed.tensors[1][0, 0, 0, 0] ^= 4
+
+    monkeypatch.setattr(PackedMatrix, "fill", fill_wrongly)
+    assert backend.product_errors()[0] > 1e-3
 
 
 def test_a_matrix_takes_about_the_room_of_its_file(spec):

@@ -92,6 +92,10 @@ class Backend(ABC):
         """Counts of tokens that between them reach every kernel or graph for small steps."""
         return (1, 5)
 
+    def product_errors(self) -> list[float]:
+        """For each quantized format whose inputs it rounds, how far its kernels are off when that changes nothing."""
+        return []
+
     def describe_stack(self) -> dict[str, str]:
         """The hardware and the libraries that the results depend on."""
         stack = {"Processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"}

@@ -14,6 +14,8 @@ from preheat_model.check.comparison import Comparison
 from preheat_model.check.probe import Deviation, Probe
 from preheat_model.decoder import Decoder
 
+_PRODUCT_LIMIT = 1e-3
+
 
 class Extent(NamedTuple):
     """How much of the pool the check uses. A small pool or context gets a smaller check."""
@@ -52,6 +54,8 @@ class StepCheck:
         self._num_rounds = 4 if self._backend.is_asynchronous else 2
 
     def compare(self) -> Iterator[Comparison]:
+        if errors := self._backend.product_errors():
+            yield _judge("Quantized products", [Deviation(error, _PRODUCT_LIMIT) for error in errors])
         yield self._compare_prefill()
         self._backend.pool.copy_pages(list(zip(*self.copies, strict=True)))
         sizes = self._backend.step_sizes

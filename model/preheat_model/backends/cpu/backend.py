@@ -12,6 +12,7 @@ from preheat_model.backends.cpu.arena import return_freed_memory
 from preheat_model.backends.cpu.compiling import CPU_FEATURES, CPU_NAME, announce_compiling
 from preheat_model.backends.cpu.matrices import MatrixLoader, Parts
 from preheat_model.backends.cpu.operations import RecordingBackend
+from preheat_model.backends.cpu.product_check import product_error
 from preheat_model.backends.cpu.program import MODEL
 from preheat_model.backends.cpu.quantized.matmul import TILE_ROWS
 from preheat_model.backends.cpu.recorder import Buffer, Recorder, make_record
@@ -85,6 +86,9 @@ class CpuBackend(RecordingBackend):
     def step_sizes(self) -> Sequence[int]:
         """Each count of rows up to a tile's height has its own machine code."""
         return range(1, max(MAX_ROWS, dots.MAX_INT8_ROWS, 2 * TILE_ROWS - 1) + 2)
+
+    def product_errors(self) -> list[float]:
+        return [product_error(CpuBackend(self.spec, 1), sample) for sample in self._matrices.samples.values()]
 
     @property
     def bytes_per_weight(self) -> float:

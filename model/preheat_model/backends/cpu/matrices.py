@@ -3,6 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from preheat_model.backends.cpu import int8, packing
@@ -69,8 +70,13 @@ class MatrixLoader:
         self._background = ThreadPoolExecutor(1, "packing")  # It packs one matrix while the next is read.
         self._filling: Future[None] | None = None
         self.longest_input = 0
-        self.rounds_to_bytes = False
-        """Whether any matrix so far takes its inputs in 8 bits."""
+        self.samples: dict[Format, Quantized] = {}
+        """A strip of the first matrix of each format."""
+
+    @property
+    def rounds_to_bytes(self) -> bool:
+        """Whether any matrix takes its inputs in 8 bits."""
+        return any(inputs.span_of(form) != inputs.UNROUNDED for form in self.samples)
 
     def load(self, weight: Weight, bias: Tensor | None, quantization: Quantization) -> list[Part]:
         parts = []
@@ -119,7 +125,8 @@ class MatrixLoader:
             self._filling.result()  # Each waiting matrix holds a byte for every weight.
         self._filling = self._background.submit(packed.fill, sides)
         span = inputs.span_of(form)
-        self.rounds_to_bytes |= span != inputs.UNROUNDED
+        if form not in self.samples:
+            self.samples[form] = weight[torch.arange(min(len(weight), packing.STRIP))]
         order = None if weight.input_order is None else weight.input_order.long().clone()
         return Part(
             InputForm(Op.QUANTIZE, span), {"weights": packed.header}, packed.tensors, form, self._filling, order
