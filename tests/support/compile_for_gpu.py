@@ -29,6 +29,7 @@ from preheat_model.families.registry import read_spec
 from preheat_model.sampling.cuda import CudaArrays, CudaSampler
 from preheat_model.sampling.params import SamplingParams
 from preheat_model.sampling.sampler import Samples, made_up_draw
+from tests.gpu.formats import FORMATS
 
 CARDS = {  # capability, processors, the shared memory of a program
     "A100": (80, 108, 163 << 10),
@@ -105,13 +106,20 @@ def pretend_driver(card, loaded):
 class NoWeights:
     has_head = False
 
+    def __init__(self, format_name):
+        self._format = FORMATS.get(format_name)
+
     def require_all_read(self):
         pass
 
     def read(self, role, *shape):
         return torch.ones(1) if shape == (1,) else torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
-    read_matrix = read
+    def read_matrix(self, role, *shape):
+        if self._format is None or role.name == "router":
+            return self.read(role, *shape)
+        with torch.device("meta"):
+            return self._format(shape)
 
 
 def cudnn_always_wins(self, *_):
@@ -140,8 +148,9 @@ def main(card, model, quantization, kv_dtype="bfloat16"):
     common = {"num_hidden_layers": 2, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True}
     sizes, others = EXPERT_MODELS.get(model) or (MODELS[model], {})
     config = read_spec(common | others | dict(zip(FIELDS, sizes, strict=True)))
-    backend = CudaBackend(config, torch.device("meta"), torch.bfloat16, quantization, kv_dtype=getattr(torch, kv_dtype))
-    decoder, sampler = Decoder(config, NoWeights(), backend), CudaSampler(backend)
+    rounding = "none" if quantization in FORMATS else quantization
+    backend = CudaBackend(config, torch.device("meta"), torch.bfloat16, rounding, kv_dtype=getattr(torch, kv_dtype))
+    decoder, sampler = Decoder(config, NoWeights(quantization), backend), CudaSampler(backend)
     backend.drawn = sampler.drawn
     backend.allocate(1, CONTEXT)
     logits = decoder.run_costliest()
