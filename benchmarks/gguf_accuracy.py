@@ -48,7 +48,8 @@ class Saved(NamedTuple):
 
 def run_llama_cpp(program: str, model: Path, text: str, count: int, folder: Path) -> Saved:
     (folder / "text").write_text(text)
-    sizes = f"--ctx-size {TEXT_TOKENS} --batch-size {TEXT_TOKENS} --chunks {count}".split()
+    # From 32 tokens on, a build with BLAS expands the weights and leaves out the kernels with which it generates.
+    sizes = f"--ctx-size {TEXT_TOKENS} --batch-size {TEXT_TOKENS} --ubatch-size 16 --chunks {count}".split()
     files = ["--model", str(model), "--file", str(folder / "text"), "--save-all-logits", str(folder / "logits")]
     subprocess.run([program, *sizes, *files], check=True, capture_output=True)
     return Saved.read(folder / "logits")
@@ -73,6 +74,7 @@ def main() -> None:
     parser.add_argument("--llama-perplexity", default="llama-perplexity", help="the path of that program")
     parser.add_argument("--texts", type=int, default=8, help=f"how many, of {TEXT_TOKENS} tokens each")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--plain-torch", action="store_true", help="shows what the weights alone cost")
     parser.add_argument("--data", type=Path, default=os.environ.get("PREHEAT_TEST_DATA"), help="holds prompts/")
     options = parser.parse_args()
     if options.data is None:
@@ -88,13 +90,10 @@ def main() -> None:
         samples = make_samples(options.source, saved.token_ids)
         theirs = np.mean([mean_kl(sample.expected, saved.logprobs(index)) for index, sample in enumerate(samples)])
     spec = read_spec(checkpoint.read_json("config.json"))
-    print(f"{'llama.cpp':12} mean KL {theirs:.5f}")
-    # Plain torch does not round its inputs, so it shows what the file's weights alone cost.
-    for name, plain_torch in (("plain torch", True), ("default", False)):
-        backend = choose_backend(spec, options.device, plain_torch=plain_torch)
-        pairs = zip(samples, logits_of(Decoder(spec, open_weights(checkpoint, spec), backend), samples), strict=True)
-        ours = np.mean([mean_kl(sample.expected, logits[SCORED].log_softmax(-1)) for sample, logits in pairs])
-        print(f"{name:12} mean KL {ours:.5f} ({ours / theirs - 1:+.1%})", flush=True)
+    backend = choose_backend(spec, options.device, plain_torch=options.plain_torch)
+    pairs = zip(samples, logits_of(Decoder(spec, open_weights(checkpoint, spec), backend), samples), strict=True)
+    ours = np.mean([mean_kl(sample.expected, logits[SCORED].log_softmax(-1)) for sample, logits in pairs])
+    print(f"mean KL from float32: llama.cpp {theirs:.5f}, Preheat {ours:.5f} ({ours / theirs - 1:+.1%})")
 
 
 if __name__ == "__main__":
