@@ -123,7 +123,7 @@ class HubRepository:
     def _download_header(self, name: str, commit: str) -> Path:
         """A header does not state its length, so this tries to read it each time that the download has doubled."""
         from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         from preheat_model.gguf.header import has_whole_header
 

@@ -109,7 +109,7 @@ def read_config(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
         config["layer_types"] = [SLIDING if is_sliding else FULL for is_sliding in pattern]
     config["partial_rotary_factor"] = keys.get("rope.dimension_count", config["head_dim"]) / config["head_dim"]
     config["rope_scaling"] = _rope_scaling(keys)
-    return config | family.gguf.fields(keys, config)
+    return {**config, **family.gguf.fields(keys, config)}
 
 
 def _rope_scaling(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ The layouts are those of `gguf.quants`, which the tests compare with.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -75,7 +75,7 @@ def _spread(packed: Tensor, bits: int, run: int, into: Tensor | None = None) -> 
     if into is None:
         into = torch.empty(len(packed), packed.shape[1] * count, dtype=torch.uint8)
     is_wide = run % 8 == 0
-    source = packed.numpy().view(np.uint64 if is_wide else np.uint8)
+    source: NDArray[Any] = packed.numpy().view(np.uint64 if is_wide else np.uint8)
     mask = ((1 << bits) - 1) * (_EACH_BYTE if is_wide else 1)
     runs = into.numpy().view(f"V{run}").reshape(-1, count)
     for index in range(count):
