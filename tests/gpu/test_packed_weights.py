@@ -1,5 +1,7 @@
 """Every kernel that reads weights, on every kind of quantized format, against the format's definition."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -62,6 +64,7 @@ def test_experts(device, name, num_tokens):
     torch.manual_seed(0)
     spec = ExpertsSpec(mlp=MlpSpec(width=32), num_experts=3, num_chosen=2, renormalises=True)
     gate_ups, downs = ([FORMATS[name](shape) for _ in range(3)] for shape in ((64, 160), (160, 32)))
+    gate_ups[0] = replace(gate_ups[0], input_order=None)
 
     def load(backend, change):
         gate_up = backend.load_experts(lambda index: (change(gate_ups[index]), None), 3, is_gated=True)

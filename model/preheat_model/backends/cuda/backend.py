@@ -12,13 +12,14 @@ from tqdm import tqdm
 
 from preheat_model.backends.base import Backend
 from preheat_model.backends.cuda import dense, expanding, fused, gpu, pointwise, rotation
-from preheat_model.backends.cuda.experts import mix, stack
+from preheat_model.backends.cuda.experts import mix
 from preheat_model.backends.cuda.fused import Projection
 from preheat_model.backends.cuda.graphs import Recorder
 from preheat_model.backends.cuda.inputs import PIECE_FIELDS, Layout, PlanShape, Shape
 from preheat_model.backends.cuda.paged import PagedAttention, kind_of
 from preheat_model.backends.cuda.planning import NO_PLAN, Plan, max_parts, plan_attention
 from preheat_model.backends.cuda.prefill import DenseAttention, Run
+from preheat_model.backends.cuda.stacking import stack
 from preheat_model.backends.operands import Attention, Experts, Matrix, Norm, Stored
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, Indices, pages_for

@@ -5,7 +5,6 @@ Each token's experts are summed in a fixed order, so a replay gives the same bit
 """
 
 import sys
-from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from preheat_model.backends.cuda import gpu, routing
 from preheat_model.backends.cuda.codes import operands_of
-from preheat_model.backends.cuda.fused import finish, one_token_tile, own_rows
+from preheat_model.backends.cuda.fused import one_token_tile
 from preheat_model.backends.cuda.gpu import let_next_start, wait_for_last
+from preheat_model.backends.cuda.outputs import finish, own_rows
 from preheat_model.backends.cuda.routing import Choices, Groups
 from preheat_model.backends.cuda.weights import (
     input_of,
@@ -26,8 +26,6 @@ from preheat_model.backends.cuda.weights import (
     widen,
 )
 from preheat_model.backends.operands import Experts, Matrix
-from preheat_model.backends.packed import Packed, Planes
-from preheat_model.errors import LoadError
 from preheat_model.spec import Activation
 
 _SUM_BLOCK = 1024
@@ -185,25 +183,6 @@ def _sum_choices_kernel(
     tl.store(out + token * width + k, sums, mask=k < width)
 
 
-def stack(load: Callable[[int], Matrix], count: int) -> Matrix:
-    """Each expert is copied to its place as it is loaded, so the device never holds a layer's experts twice."""
-    first = load(0)
-    parts = _tensors(first)
-    wholes = [None if part is None else part.new_empty(count * len(part), *part.shape[1:]) for part in parts]
-    for expert in range(count):
-        own = load(expert) if expert else first
-        if _layout(own) != _layout(first):
-            raise LoadError(f"On a GPU a layer's experts must have one format, but experts 0 and {expert} differ.")
-        for whole, part in zip(wholes, _tensors(own), strict=True):
-            if whole is not None and part is not None:
-                whole[expert * len(part) : (expert + 1) * len(part)] = part
-    bias, words, *others = wholes
-    assert words is not None
-    if isinstance(first.weight, Packed):
-        return first._replace(weight=first.weight._replace(planes=Planes(words, *others)), bias=bias)
-    return first._replace(weight=words, bias=bias)
-
-
 def mix(inputs: Tensor, scores: Tensor, experts: Experts, num_tokens: Tensor) -> Tensor:
     """Rows from `num_tokens` on get no result."""
     choices = routing.choose(scores, experts)
@@ -263,12 +242,3 @@ def _project_groups(
         num_warps=tiling.num_warps, num_stages=gpu.count_stages(stage_bytes, most=4),
     )  # fmt: skip
     return out
-
-
-def _tensors(matrix: Matrix) -> tuple[Tensor | None, ...]:
-    planes = matrix.weight.planes if isinstance(matrix.weight, Packed) else [matrix.weight]
-    return matrix.bias, *planes
-
-
-def _layout(matrix: Matrix) -> object:
-    return operands_of(matrix)[1], [None if each is None else (each.dtype, each.shape) for each in _tensors(matrix)]
