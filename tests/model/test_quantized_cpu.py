@@ -153,7 +153,7 @@ def test_the_check_passes_right_kernels_and_notices_one_wrong_code(spec, monkeyp
 
     def fill_wrongly(packed, weights):
         fill(packed, weights)
-        packed.tensors[1][0, 0, 0, 0] ^= 4
+        packed.tensors[1][0, 0, 0] ^= 4
 
     monkeypatch.setattr(PackedMatrix, "fill", fill_wrongly)
     assert backend.product_errors()[0] > 1e-3
@@ -161,8 +161,8 @@ def test_the_check_passes_right_kernels_and_notices_one_wrong_code(spec, monkeyp
 
 def test_a_matrix_takes_about_the_room_of_its_file(spec):
     for make, stored_bits in ((Q4_K, 4.5), (Q6_K, 6.5625), (Q8_0, 8.5)):
-        loaded = CpuBackend(spec, 1).load_matrix(make(256, 1024)).weight
-        assert loaded.nbytes * 8 / (256 * 1024) < stored_bits * 1.03
+        loaded = CpuBackend(spec, 1).load_matrix(make(1024, 1024)).weight
+        assert loaded.nbytes * 8 / 1024**2 < stored_bits * 1.035
 
 
 class MixedWeights(StoredWeights):

@@ -117,7 +117,10 @@ def count_projection_tasks(op: Instruction, num_rows: int) -> int:
 
 @kernel
 def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
-    block, strip = divmod(task, op.num_strips)
+    own_task = experts.spread_task(op, num_rows, task) if op.groups else task
+    if own_task < 0:
+        return
+    block, strip = divmod(own_task, op.num_strips)
     if op.groups:
         expert, first_row, count = experts.group_at(op, block)
     else:
@@ -127,7 +130,7 @@ def project(op: Instruction, num_rows: int, task: int, sums: Pointer) -> None:
         expert = 0
     matrix = matrix_of(op, expert)
     first_output = strip * (LANES if op.op == Op.PROJECT_GATED else STRIP)
-    if count == 0 or first_output >= matrix.num_outputs:
+    if first_output >= matrix.num_outputs:
         return
     inputs = floats(op.source) + first_row * op.source_width
     if matrix.kernel:

@@ -29,6 +29,20 @@ def count_possible_groups(op: Instruction, num_rows: int) -> int:
 
 
 @inline
+def spread_task(op: Instruction, num_rows: int, task: int) -> int:
+    """The number of a projection's task among those that have a group, or else -1.
+
+    The empty tasks are spread evenly, so that every thread's share holds as much work.
+    """
+    num_groups = int32s(op.groups)[0]
+    num_possible = count_possible_groups(op, num_rows)
+    own = task * num_groups // num_possible
+    if (task + 1) * num_groups // num_possible == own:
+        return -1
+    return int(own)
+
+
+@inline
 def group_at(op: Instruction, index: int) -> tuple[int, int, int]:
     """Its expert, its first slot, and its number of slots, which is zero past the last group."""
     table = int32s(op.groups)

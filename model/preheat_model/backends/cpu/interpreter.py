@@ -2,13 +2,14 @@
 
 Each instruction is cut into tasks. A thread takes tasks from its own share, which keeps its reads in
 one stream, and then from the shares of the others. Threads wait for tasks, never for one another, so a
-thread that starts late or loses its core holds up no more than the task in its hands.
+thread that starts late or loses its core holds up no more than the few tasks in its hands.
 """
 
 from preheat_model.backends.cpu import attention, dense, elementwise, experts, rotation
 from preheat_model.backends.cpu.compiling import entry_point, inline, kernel
 from preheat_model.backends.cpu.program import (
     DEPARTURES,
+    ROW_BLOCK,
     Instruction,
     Model,
     Op,
@@ -21,6 +22,7 @@ from preheat_model.backends.cpu.threads import atomic_add, atomic_load, receive,
 from preheat_model.backends.cpu.vectors import Pointer, floats, int64s
 from preheat_model.batch import Indices
 
+_MOST_TASKS_AT_ONCE = 8  # Two threads that took a share's tasks in turn would each prefetch what the other needs.
 _SPINS = 4000
 _YIELDS = 300
 
@@ -102,6 +104,7 @@ def _interpret(model: Model, step: Step, thread: int) -> None:
         op = instruction_of(model, index)
         num_rows = step.num_logit_rows if op.on_logit_rows else step.num_tokens
         num_tasks = _count_tasks(op, step, num_rows)
+        most_at_once = _MOST_TASKS_AT_ONCE if num_rows < ROW_BLOCK else 1  # Long tasks are better shared finely.
         column = int64s(step.counters) + index
         finished = column + num_threads * model.program_length
         for turn in range(num_threads):
@@ -111,8 +114,10 @@ def _interpret(model: Model, step: Step, thread: int) -> None:
             taken = column + share * model.program_length
             num_done = 0
             while first + atomic_load(taken) < stop:
-                task = first + atomic_add(taken, 1)
-                if task < stop:
+                num_left = max(stop - first - atomic_load(taken), 0)
+                count = min(1 + num_left // (2 * num_threads), most_at_once)
+                start = first + atomic_add(taken, count)
+                for task in range(start, min(start + count, stop)):
                     _run_task(op, model, step, num_rows, task, scratch)
                     num_done += 1
             if num_done:

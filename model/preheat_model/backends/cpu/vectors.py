@@ -185,8 +185,9 @@ def bfloat16_widener(builder: ir.IRBuilder) -> Callable[[Value], Value]:
     return widen
 
 
-def emit_prefetch(builder: ir.IRBuilder, at: Value) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(at, I8.as_pointer()), I32(0), I32(3), I32(1))
+def emit_prefetch(builder: ir.IRBuilder, at: Value, *, cache_level: int = 1) -> None:
+    locality = I32(4 - cache_level)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(at, I8.as_pointer()), I32(0), locality, I32(1))
 
 
 def emit_fma(builder: ir.IRBuilder, left: Value, right: Value, addend: Value) -> Value:

@@ -21,6 +21,9 @@ PLANES, PLANE_BYTES, NUM_UNITS, LEVELS = range(4)
 
 _BITS_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _FLOAT8_NAN = 0x7F
+# Planes whose distance is a multiple of 4 KiB would compete for the same sets of the cache. These count units.
+_STAGGER = 5
+_STAGGER_PERIOD = 32
 
 
 class PackedMatrix:
@@ -32,7 +35,10 @@ class PackedMatrix:
         self._depth = self.format.padded_depth(weights[0].shape[1])
         num_units = self._depth // UNIT
         num_strips = -(-len(weights[0]) * len(weights) // STRIP)
-        self._planes = arena.take([self.format.coding.bits, num_strips, num_units, STRIP], torch.int32)
+        length = num_strips * num_units
+        self._planes = arena.take(
+            [self.format.coding.bits, length + (_STAGGER - length) % _STAGGER_PERIOD, STRIP], torch.int32
+        )
         self._levels = {
             number: arena.take([num_strips, -(-self._depth // level.num_inputs), STRIP], getattr(torch, level.dtype))
             for number, level in enumerate(self.format.levels)
@@ -104,11 +110,12 @@ def _pack_field(
 def _pack_row(
     words: NDArray[np.int32], width: int, shift: int, planes: NDArray[np.int32], strip: int, lane: int
 ) -> None:
+    num_units = len(words) // LINES
     lines_per_word = LINES // width
     mask = ((1 << width) - 1) * 0x01010101
     for plane in range(width):
-        target = planes[shift + plane, strip]
-        for unit in range(len(target)):
+        target = planes[shift + plane, strip * num_units :]
+        for unit in range(num_units):
             packed = 0
             for slot in range(lines_per_word):
                 word = words[np.uint64(unit * LINES + plane * lines_per_word + slot)]

@@ -28,7 +28,7 @@ from preheat_model.backends.cpu.vectors import (
 CACHE_LINE = 64
 _UNIT_BYTES = STRIP * LINE_INPUTS  # This is a unit's size in each plane of one strip.
 _PREFETCH_BYTES = 1024
-_PREFETCH_CHUNKS = 2
+_PREFETCH_CHUNKS = 3
 _FLOAT8_FACTOR = 256.0  # E4M3's exponent has a bias of 7, and float16's has 15.
 _ELEMENTS = {"float32": F32, "float16": ir.HalfType(), "bfloat16": I16, "float8_e4m3fn": I8, "int8": I8, "uint8": I8}
 _SIZES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -76,7 +76,7 @@ class Strip:
             index = builder.udiv(builder.mul(first_unit, I64(UNIT)), I64(level.num_inputs))
             chunk_bytes = -(-CHUNK // level.num_inputs) * _bytes(level)
             for offset in range(_PREFETCH_CHUNKS * chunk_bytes, (_PREFETCH_CHUNKS + 1) * chunk_bytes, CACHE_LINE):
-                emit_prefetch(builder, moved(builder, start, (index, _bytes(level)), (offset, 1)))
+                emit_prefetch(builder, moved(builder, start, (index, _bytes(level)), (offset, 1)), cache_level=2)
 
 
 def _bytes(level: Level) -> int:
@@ -95,7 +95,8 @@ class PackedPanel:
 
     def prefetch(self, unit: Value) -> None:
         for plane in range(self._form.coding.bits):
-            emit_prefetch(self._builder, moved(self._builder, self._words_at(plane, unit), (_PREFETCH_BYTES, 1)))
+            ahead = moved(self._builder, self._words_at(plane, unit), (_PREFETCH_BYTES, 1))
+            emit_prefetch(self._builder, ahead, cache_level=2)  # The first level can wait for too few lines at once.
 
     def line(self, place: Place) -> Value:
         """The values of the codes, with `Format.zero` added."""
