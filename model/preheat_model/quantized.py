@@ -13,6 +13,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 class Coding(NamedTuple):
@@ -31,7 +32,7 @@ class Coding(NamedTuple):
             return codes.view(torch.float8_e4m3fn).float()
         if self.table:
             return torch.tensor(self.table, dtype=torch.float32, device=codes.device)[codes.int()]
-        return codes.float() - self.zero
+        return codes.float().sub_(self.zero) if self.zero else codes.float()
 
 
 class Factors(NamedTuple):
@@ -87,15 +88,18 @@ class Quantized:
 
     def expand(self) -> Tensor:
         """[outputs, inputs] in float32. This defines the format, and every kernel is tested against it."""
-        weight = self.coding.values(self.codes) * self._per_input(self.scales)
+        outputs, inputs = self.shape
+        codes = self.codes
+        if missing := -inputs % self.group_size:
+            codes = functional.pad(codes, (0, missing))
+        groups = self.coding.values(codes).reshape(outputs, -1, self.group_size)
+        groups *= self.scales.per_group()[..., None]
         if self.offsets:
-            weight += self._per_input(self.offsets)
+            groups += self.offsets.per_group()[..., None]
+        weight = groups.flatten(1)[:, :inputs]
         if self.input_order is None:
             return weight
         return weight[:, self.input_order.argsort()]
-
-    def _per_input(self, factors: Factors) -> Tensor:
-        return factors.per_group().repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
 
 
 @dataclass(frozen=True)

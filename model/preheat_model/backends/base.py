@@ -87,6 +87,10 @@ class Backend(ABC):
             return 1
         return torch.finfo(self.kv_dtype).eps / torch.finfo(torch.bfloat16).eps
 
+    def input_span(self, weight: Weight) -> int | None:
+        """How many inputs share a scale, if it rounds them to bytes for a product with this weight."""
+        return None
+
     @property
     def step_sizes(self) -> Sequence[int]:
         """Counts of tokens that between them reach every kernel or graph for small steps."""

@@ -19,6 +19,7 @@ from preheat_model.spec import SILU, Activation, AttentionSpec
 # These bound the working memory, whatever the context and whichever kernel torch picks.
 _SCORES_AT_ONCE = 1 << 26
 _WEIGHTS_AT_ONCE = 1 << 25
+_WEIGHTS_AT_ONCE_ON_A_CPU = 1 << 22  # A larger block would take fresh pages from the system each time.
 # Not cuDNN, which plans anew for each length, and has been wrong on some cards.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -45,7 +46,8 @@ class TorchBackend(Backend):
         weight = matrix.weight
         if isinstance(weight, Tensor) and weight.dtype == inputs.dtype and weight.device == inputs.device:
             return functional.linear(inputs, weight, matrix.bias)
-        block_rows = max(_WEIGHTS_AT_ONCE // matrix.num_inputs, 1)
+        block_size = _WEIGHTS_AT_ONCE_ON_A_CPU if inputs.is_cpu else _WEIGHTS_AT_ONCE
+        block_rows = max(block_size // matrix.num_inputs, 1)
         products = []
         for start in range(0, matrix.num_outputs, block_rows):
             block = self._read_rows(matrix, slice(start, start + block_rows))

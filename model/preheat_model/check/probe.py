@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from preheat_model.backends.base import Backend
 from preheat_model.backends.operands import Matrix
@@ -31,6 +32,9 @@ _LARGEST_ERROR = 1e30
 class _StreamingBackend(TorchBackend):
     """Leaves the weights as the checkpoint has them, so that the model is never in memory twice."""
 
+    rounds_like: Backend | None = None
+    """A back end whose rounding of a product's inputs it imitates."""
+
     def _load_weight(self, weight: Weight, quantization: Quantization) -> Weight:
         if isinstance(weight, Tensor) and quantization == "int8":
             return as_int8(weight.to(self.device))
@@ -46,7 +50,16 @@ class _StreamingBackend(TorchBackend):
         """In float32 even between 16-bit operations, as a GPU's products are. A CPU is far slower in 16 bits."""
         if matrix.bias is not None:
             matrix = matrix._replace(bias=matrix.bias.float())
-        return super().project(inputs.float(), matrix).to(self.dtype)
+        inputs = inputs.float()
+        if self.rounds_like and (span := self.rounds_like.input_span(matrix.weight)):
+            inputs = _round_to_bytes(inputs, span)
+        return super().project(inputs, matrix).to(self.dtype)
+
+
+def _round_to_bytes(inputs: Tensor, span: int) -> Tensor:
+    spans = functional.pad(inputs, (0, -inputs.shape[1] % span)).unflatten(1, (-1, span))
+    steps = spans.abs().amax(2, keepdim=True).clamp_(min=torch.finfo().tiny) / torch.iinfo(torch.int8).max
+    return ((spans / steps).round_() * steps).flatten(1)[:, : inputs.shape[1]]
 
 
 class _StreamingDecoder(Decoder):
@@ -78,7 +91,8 @@ class Probe:
         spread = np.linspace(0, length - 1, _NUM_SPREAD_POSITIONS).astype(int).tolist()
         self.positions: list[int] = sorted({*spread, *(edge for edge in _EDGE_POSITIONS if edge < length)})
         """Those whose logits are known."""
-        self._expected = self._plain_logits(torch.float32).cpu()  # on a GPU it would pin a large block of memory
+        # On a GPU they would pin a large block of memory.
+        self._expected = self._logits_of(self._plain(torch.float32)).cpu()
         self._limits = np.full(len(self.positions), _LEAST_LIMIT)
         self._allows_for_rounding = False
         if backend.rounding >= 1:
@@ -96,7 +110,9 @@ class Probe:
     def _allow_for_rounding(self) -> None:
         """What rounding does to the logits depends on the model, and differs tenfold from position to position."""
         kv_dtype = torch.int8 if self._backend.has_int8_kv else None
-        errors = self._errors(self._plain_logits(torch.bfloat16, kv_dtype), range(len(self.positions)))
+        plain = self._plain(torch.bfloat16, kv_dtype)
+        plain.rounds_like = self._backend
+        errors = self._errors(self._logits_of(plain), range(len(self.positions)))
         usual = np.maximum(errors, np.median(errors))
         self._limits = np.maximum(_ROUNDING_MARGIN * self._backend.rounding * usual, _LEAST_LIMIT)
         if self._backend.spec.has_experts:  # however fine the rounding, it may tip a router's choice at any position
@@ -112,11 +128,13 @@ class Probe:
             errors.append(error.nan_to_num(_LARGEST_ERROR, _LARGEST_ERROR).where(expected.isfinite().all(), 0))
         return np.array(torch.stack(errors).tolist())
 
-    def _plain_logits(self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> Tensor:
-        spec = self._backend.spec
+    def _plain(self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> _StreamingBackend:
+        backend = self._backend
+        return _StreamingBackend(backend.spec, backend.device, dtype, backend.quantization, kv_dtype=kv_dtype)
+
+    def _logits_of(self, plain: _StreamingBackend) -> Tensor:
         length = len(self.token_ids)
-        plain = _StreamingBackend(spec, self._backend.device, dtype, self._backend.quantization, kv_dtype=kv_dtype)
         plain.allocate(pages_for(length), length)
         whole = Batch.of([Chunk(0, length, range(pages_for(length)))])
         batch = replace(whole, logit_rows=np.array(self.positions))
-        return _StreamingDecoder(spec, self._weights, plain).forward(batch, self.token_ids)
+        return _StreamingDecoder(plain.spec, self._weights, plain).forward(batch, self.token_ids)

@@ -14,6 +14,8 @@ from preheat_model.backends.cpu.matrices import MatrixLoader, Parts
 from preheat_model.backends.cpu.operations import RecordingBackend
 from preheat_model.backends.cpu.product_check import product_error
 from preheat_model.backends.cpu.program import MODEL
+from preheat_model.backends.cpu.quantized.inputs import span_of
+from preheat_model.backends.cpu.quantized.layout import Format, has_kernels
 from preheat_model.backends.cpu.quantized.matmul import TILE_ROWS
 from preheat_model.backends.cpu.recorder import Buffer, Recorder, make_record
 from preheat_model.backends.cpu.thread_pool import ThreadPool
@@ -24,11 +26,10 @@ from preheat_model.backends.operands import Matrix
 from preheat_model.backends.pool import KvPool
 from preheat_model.backends.quantization import Quantization
 from preheat_model.batch import PAGE_SIZE, Batch, Indices
-from preheat_model.quantized import Weight
+from preheat_model.quantized import Quantized, Weight, parts_of
 from preheat_model.spec import ModelSpec
 
 _KERNEL_FEATURES = ("avx2", "avxvnni", "avx512f", "avx512bw", "avx512vnni", "neon", "dotprod")
-_ROUNDING_OF_BYTES = 2
 
 
 class _PanelPool(KvPool):
@@ -77,10 +78,14 @@ class CpuBackend(RecordingBackend):
     def rounding(self) -> float:
         """Quantized weights take their inputs in 8 bits. Those of int8 take 16, which is far finer than int8 KV."""
         if self._matrices.rounds_to_bytes:
-            return _ROUNDING_OF_BYTES
+            return 1
         if self.has_int8_kv:
             return super().rounding
         return super().rounding * (4 if self.quantization == "int8" else 1)
+
+    def input_span(self, weight: Weight) -> int | None:
+        quantized = (part for part in parts_of(weight) if isinstance(part, Quantized) and has_kernels(part))
+        return max((span_of(Format.of(part)) for part in quantized), default=0) or None
 
     @property
     def step_sizes(self) -> Sequence[int]:
