@@ -59,7 +59,7 @@ class _StreamingBackend(TorchBackend):
 def _round_to_bytes(inputs: Tensor, span: int) -> Tensor:
     spans = functional.pad(inputs, (0, -inputs.shape[1] % span)).unflatten(1, (-1, span))
     steps = spans.abs().amax(2, keepdim=True).clamp_(min=torch.finfo().tiny) / torch.iinfo(torch.int8).max
-    return ((spans / steps).round_() * steps).flatten(1)[:, : inputs.shape[1]]
+    return spans.div(steps).round_().mul_(steps).flatten(1)[:, : inputs.shape[1]]
 
 
 class _StreamingDecoder(Decoder):
