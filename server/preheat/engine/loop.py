@@ -38,6 +38,7 @@ Inbox = SimpleQueue[Command | Callable[[], None] | None]
 """Commands from the API process, results from the tiers' threads, and None to stop."""
 
 _EXPIRE_SECONDS = 3600
+_MOST_HELD_STEPS = 3  # More would save little, and a reply would arrive in lumps.
 _QUIET_SECONDS = 0.25  # The worker counts as idle after this long. Many clients send their next request sooner.
 
 
@@ -49,7 +50,12 @@ class StepLoop:
         inbox: Inbox,
         send: Callable[[Report | Answer], None],
         before_step: Callable[[Step], None] = lambda _: None,
+        report_seconds: float = 0,
     ) -> None:
+        """Steps that only decode share a report, for as long as that delays no token by `report_seconds`."""
+        self._report_seconds = report_seconds
+        self._reported_at = 0.0
+        self._num_held_steps = 0
         self._before_step = before_step
         self._scheduler = scheduler
         self._cache = scheduler.cache
@@ -92,21 +98,33 @@ class StepLoop:
             self._started_at = time.perf_counter()
         current = self._in_flight or self._launch()
         self._in_flight = None
+        is_held = False
         if current:
             if self._runner.is_asynchronous and self._scheduler.can_plan_ahead(current[0]):
                 self._in_flight = self._launch()
             step = current[0]
             samples = current[1].read()
             now = time.perf_counter()
-            self._scheduler.commit(step, samples, now - self._started_at)
+            seconds = now - self._started_at
+            self._scheduler.commit(step, samples, seconds)
+            if step.only_decodes and now + seconds < self._reported_at + self._report_seconds:
+                is_held = self._num_held_steps < _MOST_HELD_STEPS and self._scheduler.has_only_ongoing_tokens
             self._started_at = now
             self._stepped_at = now
-        self._send(self._scheduler.take_report())
+        if is_held:
+            self._num_held_steps += 1
+        else:
+            self._report()
         self._scheduler.publish()
         self._cache.write_behind(self._scheduler.budget.seconds)
         if self._draft_model:
             self._draft_model.kv.cache.write_behind(self._draft_model.kv.budget.seconds)
         return current is not None
+
+    def _report(self) -> None:
+        self._send(self._scheduler.take_report())
+        self._reported_at = time.perf_counter()
+        self._num_held_steps = 0
 
     def _use_idle_time(self) -> float:
         """Let the draft model compute KV that it lacks, and return how long to wait for a message."""
@@ -122,6 +140,8 @@ class StepLoop:
         self._scheduler.admission.start_loads()
         if step is None:
             return None
+        if self._num_held_steps and not step.only_decodes:
+            self._report()
         self._before_step(step)
         return step, self._runner.launch(step)
 
@@ -145,7 +165,7 @@ class StepLoop:
                 self._send(Answer(question_id, self._runner.measure_memory(num_threads)))
             case Ask(question_id, Withdraw(job_id)):
                 answer = Answer(question_id, self._scheduler.withdraw(job_id))
-                self._send(self._scheduler.take_report())
+                self._report()
                 self._send(answer)
             case Ask(question_id, Erase(selection)):
                 erasures = self._scheduler.erase(selection)

@@ -182,6 +182,11 @@ class Scheduler:
                 self.pool.publish(sequence.lease, sequence.token_ids, sequence.num_computed_tokens)
         self._unpublished.clear()
 
+    @property
+    def has_only_ongoing_tokens(self) -> bool:
+        """Whether nothing has begun, ended or failed since the last report."""
+        return all(isinstance(event, Token) and not event.finish_reason for event in self._events)
+
     def take_report(self) -> Report:
         pool = self.pool
         active, stored = ((pool.num_pages - count) * PAGE_SIZE for count in (pool.num_available, pool.num_free))

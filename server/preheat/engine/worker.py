@@ -18,6 +18,8 @@ from preheat.logs import configure_logging
 from preheat_model.errors import LoadError, first_line
 
 _KERNEL_MODULES = ("preheat_model.decoder", "preheat_model.backends.")
+# Each report wakes the API process and a client, and on a CPU they take a core from the kernels for a millisecond.
+_CPU_REPORT_SECONDS = 0.035
 
 
 def main() -> None:
@@ -64,7 +66,8 @@ def main() -> None:
             send(ready)
             is_serving.set()
             deadline = StepDeadline(send, scheduler.budget, runner.least_step_seconds)
-            StepLoop(scheduler, runner, inbox, send, deadline.expect).serve()
+            report_seconds = 0 if runner.is_asynchronous else _CPU_REPORT_SECONDS
+            StepLoop(scheduler, runner, inbox, send, deadline.expect, report_seconds).serve()
 
 
 def _is_kernel_failure(error: BaseException) -> bool:
