@@ -58,7 +58,7 @@ def expert_of(op: Instruction, slot: int) -> int:
     while True:
         expert, first, count = group_at(op, index)
         if slot < first + count or count == 0:
-            return expert
+            return int(expert)
         index += 1
 
 

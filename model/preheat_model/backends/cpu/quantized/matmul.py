@@ -128,7 +128,7 @@ class _Tile:
         pairs = inputs.PAIRS_OF_32 if self.form.group_size == UNIT else inputs.PAIRS_OF_16
         return Row(
             inputs=moved(builder, values, (group.unit, UNIT * size), (group.first, size)),
-            pair_of_sums=moved(builder, record, (pairs, 1), (group.index(builder, self.form.group_size), 1)),
+            pair_of_sums=moved(builder, record, (pairs, 1), (group.run_index(builder, self.form.group_size), 1)),
         )
 
     def _add_products(self, group: Place, totals: list[Value]) -> None:
@@ -144,13 +144,13 @@ class _Tile:
         size = self.form.group_size
         offsets = self.panel.offset(group)
         first = inputs.SUMS_OF_32 if size == UNIT else inputs.SUMS_OF_16
-        for row, input_sum in self._from_records(first, group.index(self.builder, size)):
+        for row, input_sum in self._from_records(first, group.run_index(self.builder, size)):
             sums[row] = emit_fma(self.builder, offsets, input_sum, sums[row])
 
     def _add_totals(self, place: Place, totals: list[Value], sums: list[Value]) -> None:
         builder = self.builder
         scales = self.panel.scale(place)
-        for row, input_scale in self._from_records(inputs.SCALES, place.index(builder, self.form.span)):
+        for row, input_scale in self._from_records(inputs.SCALES, place.run_index(builder, self.form.span)):
             total = self.products.as_floats(builder.load(totals[row]))
             sums[row] = emit_fma(builder, total, builder.fmul(scales, input_scale), sums[row])
 

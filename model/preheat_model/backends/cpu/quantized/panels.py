@@ -42,7 +42,7 @@ class Place(NamedTuple):
     first: int = 0
     """Its place in the unit."""
 
-    def index(self, builder: ir.IRBuilder, size: int) -> Value:
+    def run_index(self, builder: ir.IRBuilder, size: int) -> Value:
         """The number of the run of that many inputs in which it lies."""
         if size >= UNIT:
             return builder.udiv(self.unit, I64(size // UNIT))
@@ -157,8 +157,8 @@ class PackedPanel:
         builder = self._builder
         level, start = self._strip.levels[number]
         if CHUNK % level.num_inputs == 0:  # Then the compiler can do most of the arithmetic outside the loops.
-            chunk_index = Place(self._first_unit).index(builder, level.num_inputs)
-            index = builder.add(chunk_index, place.index(builder, level.num_inputs))
+            chunk_index = Place(self._first_unit).run_index(builder, level.num_inputs)
+            index = builder.add(chunk_index, place.run_index(builder, level.num_inputs))
         else:
             first = builder.add(builder.mul(builder.add(self._first_unit, place.unit), I64(UNIT)), I64(place.first))
             index = builder.udiv(first, I64(level.num_inputs))
@@ -206,7 +206,7 @@ class Copy:
 
     def address(self, name: str, side: Value, place: Place) -> Value:
         size = self.inputs_per_vector[name]
-        return moved(self.builder, self._memory[name], (side, CHUNK // size), (place.index(self.builder, size), 1))
+        return moved(self.builder, self._memory[name], (side, CHUNK // size), (place.run_index(self.builder, size), 1))
 
     def fill(self, panel: PackedPanel, side: Value, unit: Value) -> None:
         panel.prefetch(unit)

@@ -72,7 +72,7 @@ class Products:
     def as_floats(self, total: Value) -> Value:
         return self.builder.sitofp(total, FLOATS)
 
-    def add_group(self, lines: list[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
+    def add_group(self, lines: Sequence[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
         """`totals` are variables, one for each row."""
         builder = self.builder
         sums = [self._start(row) for row in rows]
@@ -132,7 +132,7 @@ class _Avx2Products(_X86Products):
         shorts = self.builder.trunc(scales, ir.VectorType(I16, LANES))
         return self.builder.bitcast(emit_pick(self.builder, (lane // 2 for lane in range(2 * LANES)), shorts), WORDS)
 
-    def add_group(self, lines: list[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
+    def add_group(self, lines: Sequence[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
         builder = self.builder
         lines_per_run = LARGEST_SHORT // (2 * LARGEST_INPUT * min(max(self.form.value_range, 1), 128))
         if self.form.subtracts_zero:  # A sum may wrap around on the way, as long as it ends within range.
@@ -174,7 +174,7 @@ class _FloatProducts(Products):
     def as_floats(self, total: Value) -> Value:
         return total
 
-    def add_group(self, lines: list[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
+    def add_group(self, lines: Sequence[Line], rows: list[Row], multiplier: Line | None, totals: list[Value]) -> None:
         builder = self.builder
         for index, line in enumerate(lines):
             codes = line()
