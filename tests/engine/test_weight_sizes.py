@@ -38,7 +38,7 @@ def test_before_a_download_the_config_gives_the_size_and_the_advice(test_data, t
 @pytest.mark.parametrize(("quantize", "name"), [(None, None), ("int8", "int8"), ("int4", "int4")])
 def test_the_estimate_is_what_the_back_end_then_holds(tmp_path, monkeypatch, quantize, name):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 4, "num_experts_per_tok": 1}
+    sizes = {"hidden_size": 768, "moe_intermediate_size": 512, "num_experts": 4, "num_experts_per_tok": 1}
     raw = TINY | sizes | {"model_type": "qwen3_moe", "num_hidden_layers": 1}
     (model,) = placed(tmp_path, raw, quantize=quantize, random_weights=True, threads=1)
     spec = model.config.model
