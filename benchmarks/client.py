@@ -42,8 +42,9 @@ class Client:
                     raise RuntimeError(event["error"])
                 if event.get("usage"):
                     output_tokens = event["usage"]["completion_tokens"]
-                if event.get("choices") and (piece := event["choices"][0]["delta"].get("content")):
-                    pieces.append(piece)
+                delta = event["choices"][0]["delta"] if event.get("choices") else {}
+                if delta.get("content") or delta.get("reasoning_content"):
+                    pieces.append(delta.get("content") or "")
                     arrivals.append(time.perf_counter())
         arrivals.append(time.perf_counter())
         return Timing("".join(pieces), arrivals[0] - sent_at, arrivals[-1] - arrivals[0], output_tokens)
