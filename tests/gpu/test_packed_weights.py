@@ -12,6 +12,7 @@ from preheat_model.backends.operands import Experts, Norm
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.errors import LoadError
 from preheat_model.families.registry import read_spec
+from preheat_model.quantized import join
 from preheat_model.spec import SILU, ExpertsSpec, MlpSpec
 from tests.gpu.formats import FORMATS
 from tests.support.checkpoints import TINY
@@ -30,6 +31,17 @@ def test_packing_loses_nothing(name):
     weight = FORMATS[name]((6, DEPTH))
     plain = TorchBackend(SPEC, torch.device("cpu"), torch.float32)
     assert torch.equal(plain.project(torch.eye(DEPTH), plain.load_matrix(weight)).T, weight.expand())
+
+
+def test_int8_rounds_only_the_floats_of_a_mixed_matrix():
+    torch.manual_seed(0)
+    stored = FORMATS["Q4_K"]((4, DEPTH))
+    floats = torch.randn(2, DEPTH)
+    plain = TorchBackend(SPEC, torch.device("cpu"), torch.float32, "int8")
+    mixed, alone = (
+        plain.project(torch.eye(DEPTH), plain.load_matrix(each)).T for each in (join([stored, floats]), floats)
+    )
+    assert torch.equal(mixed, torch.cat([stored.expand(), alone]))
 
 
 @pytest.mark.parametrize(("name", "most_bits"), [("Q4_K", 4.625), ("Q5_0", 5.5), ("Q6_K", 6.5625), ("NVFP4", 4.53)])

@@ -15,7 +15,7 @@ from preheat_model.backends.memory import DeviceMemory
 from preheat_model.backends.operands import Attention, Experts, Matrix, Norm, Rows, Stored
 from preheat_model.backends.packed import Packed, in_one_format
 from preheat_model.backends.pool import KvPool
-from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, as_int8
+from preheat_model.backends.quantization import INT8_BYTES_PER_WEIGHT, Quantization, round_floats
 from preheat_model.batch import Batch, Chunk, Indices, pages_for
 from preheat_model.quantized import Joined, Quantized, Weight
 from preheat_model.rope import Rotations, make_rotations
@@ -171,10 +171,10 @@ class Backend(ABC):
         return [load(*read(expert)) for expert in range(count)]
 
     def _load_weight(self, weight: Weight, quantization: Quantization) -> object:
+        if quantization == "int8":
+            weight = round_floats(weight, self.device)
         if isinstance(weight, Joined):
             weight = in_one_format(weight)
-        if isinstance(weight, Tensor) and quantization == "int8":
-            weight = as_int8(weight.to(self.device))
         if isinstance(weight, Quantized):
             return Packed.of(weight, self.device)
         return self.load_vector(weight)

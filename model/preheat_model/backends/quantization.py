@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from preheat_model.quantized import Coding, Factors, Quantized
+from preheat_model.quantized import Coding, Factors, Quantized, Weight, join, parts_of
 
 Quantization = Literal["none", "int8"]
 
@@ -40,7 +40,13 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def as_int8(weight: Tensor) -> Quantized:
+def round_floats(weight: Weight, device: torch.device) -> Weight:
+    """To int8, on that device. Parts that are quantized already stay as they are."""
+    parts = (part.to(device) for part in parts_of(weight))
+    return join([_as_int8(part) if isinstance(part, Tensor) else part for part in parts])
+
+
+def _as_int8(weight: Tensor) -> Quantized:
     values, scales = quantize(weight)
     codes = values.flatten(1)[:, : weight.shape[1]].view(torch.uint8) ^ _ZERO
     return Quantized(Coding(8, zero=_ZERO), codes, GROUP, Factors(scales))

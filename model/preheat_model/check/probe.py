@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from preheat_model.backends.base import Backend
 from preheat_model.backends.operands import Matrix
-from preheat_model.backends.quantization import Quantization, as_int8
+from preheat_model.backends.quantization import Quantization, round_floats
 from preheat_model.backends.reference import TorchBackend
 from preheat_model.batch import PAGE_SIZE, Batch, Chunk, pages_for
 from preheat_model.decoder import Decoder
@@ -36,8 +36,8 @@ class _StreamingBackend(TorchBackend):
     """A back end whose rounding of a product's inputs it imitates."""
 
     def _load_weight(self, weight: Weight, quantization: Quantization) -> Weight:
-        if isinstance(weight, Tensor) and quantization == "int8":
-            return as_int8(weight.to(self.device))
+        if quantization == "int8":
+            return round_floats(weight, self.device)
         return weight
 
     def _read_rows(self, matrix: Matrix, rows: Tensor | slice) -> Tensor:
@@ -59,7 +59,8 @@ class _StreamingBackend(TorchBackend):
 def _round_to_bytes(inputs: Tensor, span: int) -> Tensor:
     spans = functional.pad(inputs, (0, -inputs.shape[1] % span)).unflatten(1, (-1, span))
     steps = spans.abs().amax(2, keepdim=True).clamp_(min=torch.finfo().tiny) / torch.iinfo(torch.int8).max
-    return spans.div(steps).round_().mul_(steps).flatten(1)[:, : inputs.shape[1]]
+    rounded: Tensor = spans.div(steps).round_().mul_(steps)
+    return rounded.flatten(1)[:, : inputs.shape[1]]
 
 
 class _StreamingDecoder(Decoder):
