@@ -35,6 +35,10 @@ class Coding(NamedTuple):
         return codes.float().sub_(self.zero) if self.zero else codes.float()
 
 
+FP4 = Coding(4, table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+"""E2M1 floats. The table holds twice each value, so that all are whole. The scales are halved to match."""
+
+
 class Factors(NamedTuple):
     """A number for each group: a float for each block of groups, times a byte for each group if there is one."""
 

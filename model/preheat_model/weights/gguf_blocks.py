@@ -15,11 +15,10 @@ from gguf import quants
 from numpy.typing import NDArray
 from torch import Tensor
 
-from preheat_model.quantized import Coding, Factors, Quantized
+from preheat_model.quantized import FP4, Coding, Factors, Quantized
 
 _FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 _IQ4 = Coding(4, table=quants.IQ4_NL.kvalues)
-_FP4 = Coding(4, table=quants.MXFP4.kvalues)
 _EACH_BYTE = 0x0101010101010101
 _WEIGHTS_AT_ONCE = 1 << 20  # What is made on the way then stays in the processor's cache.
 
@@ -151,14 +150,14 @@ def _iq4_xs(blocks: Tensor, codes: Tensor) -> Blocks:
 def _mxfp4(blocks: Tensor, codes: Tensor) -> Blocks:
     _spread(_field(blocks, 1, 17), 4, 16, codes)
     scales = torch.from_numpy(quants.MXFP4.e8m0_to_fp32_half(_field(blocks, 0, 1).numpy()))
-    return Blocks(_FP4, 32, Factors(scales.bfloat16()))  # It holds every power of two that the type has.
+    return Blocks(FP4, 32, Factors(scales.bfloat16()))  # It holds every power of two that the type has.
 
 
 def _nvfp4(blocks: Tensor, codes: Tensor) -> Blocks:
     _spread(_field(blocks, 4, 36), 4, 8, codes)
     stored = _field(blocks, 0, 4)
     fine = (stored & 0x7F).masked_fill(stored & 0x7F == 0x7F, 0)  # The type has no sign, and reads NaN as zero.
-    return Blocks(_FP4, 16, Factors(torch.full((len(blocks), 1), 0.5), fine.view(torch.float8_e4m3fn)))
+    return Blocks(FP4, 16, Factors(torch.full((len(blocks), 1), 0.5), fine.view(torch.float8_e4m3fn)))
 
 
 # The types below keep indices into grids, or digits in base 3. Once expanded, a weight is its group's scale times one

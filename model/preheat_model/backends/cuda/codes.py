@@ -15,9 +15,9 @@ from torch import Tensor
 
 from preheat_model.backends.operands import Matrix
 from preheat_model.backends.packed import Packed, Planes, low_bits
+from preheat_model.quantized import FP4
 
 _LIFT = tl.constexpr(100)  # The inputs take 2**100 of the tiny power, and the scales take the rest.
-_DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _TABLE_BIAS = 128
 
 
@@ -55,7 +55,7 @@ def operands_of(matrix: Matrix) -> tuple[Planes, Format | None]:
     if coding.is_float8:
         exponent_bits = 4
         tiny_power = 120
-    elif coding.table == _DOUBLED_E2M1:
+    elif coding.table == FP4.table:
         exponent_bits = 2
         tiny_power = 127
     elif coding.table:

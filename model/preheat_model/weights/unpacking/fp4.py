@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from preheat_model.quantized import Coding, Factors, Quantized
+from preheat_model.quantized import FP4, Factors, Quantized
 from preheat_model.weights.unpacking.base import EXPONENTS, Module, split_bits
 
-# The table holds twice each value, so that all are whole. The scales are halved to match.
-_CODING = Coding(4, table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 MX_GROUP = 32
 _NV_GROUP = 16
 
@@ -15,10 +13,10 @@ _NV_GROUP = 16
 def mxfp4(module: Module, packed: Tensor, scale_part: str) -> Quantized:
     """Each group has a power of two."""
     scales = module.load_scales(scale_part, *EXPONENTS, shape=[len(packed), -(-module.inputs // MX_GROUP)])
-    return Quantized(_CODING, split_bits(packed, 4), MX_GROUP, Factors(scales / 2))
+    return Quantized(FP4, split_bits(packed, 4), MX_GROUP, Factors(scales / 2))
 
 
 def nvfp4(module: Module, packed: Tensor, factors: Tensor) -> Quantized:
     """Each group has an E4M3 float, which the row's factor multiplies."""
     fine = module.load_scales("weight_scale", torch.float8_e4m3fn, shape=[len(packed), -(-module.inputs // _NV_GROUP)])
-    return Quantized(_CODING, split_bits(packed, 4), _NV_GROUP, Factors(factors.float() / 2, fine))
+    return Quantized(FP4, split_bits(packed, 4), _NV_GROUP, Factors(factors.float() / 2, fine))
